@@ -1,47 +1,152 @@
 """The tensors of one training step."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+import heapq
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from grounding_encoders.head import Seats
+from grounding_encoders.text import longest_maskable
+
+Tokens = Sequence[int]
+Put = Callable[[np.ndarray], Tensor]
+
+
+class Packing(NamedTuple):
+    """How a tower's texts share rows."""
+
+    row_length: int  # the length to aim at
+    longest: int  # a batch with a longer text gets a row for each
+
+    @classmethod
+    def of(cls, lm: Any) -> "Packing":
+        # At this length, attention across a row is about 3% of a layer's arithmetic.
+        return cls(max(32, lm.get_output_embeddings().in_features // 6), longest_maskable(lm))
+
+
+def pack_rows(lengths: Sequence[int], row_length: int) -> tuple[np.ndarray, np.ndarray]:
+    """Each text's row and first column. The longest go first, each to the emptiest row, so that rows end level."""
+    count = max(1, sum(lengths) // max(row_length, *lengths))
+    fills, rows, columns = [(0, row) for row in range(count)], np.empty(len(lengths), int), np.empty(len(lengths), int)
+    for text in sorted(range(len(lengths)), key=lambda text: -lengths[text]):
+        column, row = fills[0]
+        rows[text], columns[text] = row, column
+        heapq.heapreplace(fills, (column + lengths[text], row))
+    return rows, columns
+
 
 @dataclass
 class TextBatch:
-    """Lengths alone tell tokens from padding, so any id may be a real token."""
+    """Lengths alone tell tokens from padding, so any id may be a real token. Real tokens are numbered in order."""
 
-    tokens: Tensor  # [texts, length], padded on the right
-    predicting: tuple[Tensor, Tensor]  # row and column of each token that has a next one
+    tokens: Tensor  # [rows, length]
+    positions: Tensor | None  # [rows, length], each token's place in its text; None if a row is one text
+    places: Tensor  # [real tokens]: where each is among the rows
+    owners: Tensor  # [real tokens]: the text of each
+    lengths: Tensor  # [texts]
+    predicting: Tensor  # the real tokens that have a next one
     targets: Tensor  # those next tokens
-    real: Tensor  # [texts, length]: which are tokens
+    step_targets: int  # how many the whole step has, over all its parts and ranks
 
     @classmethod
-    def of(cls, texts: Sequence[Sequence[int]], device: torch.device) -> "TextBatch":
+    def of(cls, texts: Sequence[Tokens], packing: Packing, put: Put, step_targets: int = 0) -> "TextBatch":
         lengths = np.array([len(text) for text in texts])
-        real = np.arange(lengths.max()) < lengths[:, None]
-        tokens = np.zeros(real.shape, np.int64)
-        tokens[real] = np.concatenate(texts)
-        rows, columns = np.nonzero(real[:, 1:])
+        packed = lengths.max() <= packing.longest
+        rows, columns = (
+            pack_rows(lengths.tolist(), packing.row_length) if packed else (np.arange(len(texts)), 0 * lengths)
+        )
+        owners, within = _expand(lengths)
+        shape = rows.max() + 1, (columns + lengths).max()
+        places, real = (rows * shape[1] + columns)[owners] + within, np.concatenate(texts).astype(np.int64)
+        tokens, positions = np.zeros((2, *shape), np.int64)
+        tokens.flat[places], positions.flat[places] = real, within
+        predicting = np.flatnonzero(within < lengths[owners] - 1)
+        arrays = places, owners, lengths, predicting, real[predicting + 1]
+        return cls(put(tokens), put(positions) if packed else None, *map(put, arrays), step_targets or len(predicting))  # type: ignore[call-arg]
 
-        def put(array: np.ndarray) -> Tensor:
-            return torch.from_numpy(array).to(device)
+    def predictors(self, states: Tensor) -> Tensor:
+        """Of the real tokens' states, those that predict `targets`."""
+        return states.index_select(0, self.predicting)
 
-        return cls(put(tokens), (put(rows), put(columns)), put(tokens[rows, columns + 1]), put(real))
+    def inputs(self) -> dict[str, Tensor]:
+        if self.positions is None:
+            return {"input_ids": self.tokens}  # Padding is on the right, where a causal model never looks.
+        columns = torch.arange(self.tokens.shape[1], device=self.tokens.device)
+        visible = (columns <= columns[:, None]) & (columns >= (columns - self.positions)[..., None])
+        mask = torch.where(visible, 0.0, torch.finfo(torch.float32).min).unsqueeze(1)
+        return {"input_ids": self.tokens, "position_ids": self.positions, "attention_mask": mask}
+
+
+def _expand(counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """For things that come in groups of these sizes, each one's group and its place there."""
+    groups = np.repeat(np.arange(len(counts)), counts)
+    return groups, np.arange(len(groups)) - (counts.cumsum() - counts)[groups]
+
+
+def seats_for(states_of_each_image: Sequence[int], put: Put) -> Seats:
+    (images, within), most = _expand(np.array(states_of_each_image)), max(states_of_each_image)
+    return Seats(put(images * most + within), most)
+
+
+def target_count(texts: Sequence[Tokens]) -> int:
+    return sum(map(len, texts)) - len(texts)
 
 
 @dataclass
 class Batch:
+    """What one forward pass reads: all of a step, or one part of it."""
+
     text: TextBatch
     images: Tensor  # pixels, a frozen tower's tokens, or empty
-    also_matching: Tensor  # [images, captions]: right pairs off the diagonal
+    seats: Seats
     passages: TextBatch | None = None
+    dropout_seed: int = 0
 
 
-def also_matching(image_ids: Sequence[int], captions: Sequence[Sequence[int]]) -> np.ndarray:
-    """Pairs that share their image or their caption must not push each other away."""
-    first_use: dict[tuple[int, ...], int] = {}
-    caption_ids = np.array([first_use.setdefault(tuple(caption), len(first_use)) for caption in captions])
-    images = np.array(image_ids)
-    return ((images[:, None] == images) | (caption_ids[:, None] == caption_ids)) & ~np.eye(len(images), dtype=bool)
+@dataclass
+class Pairing:
+    """Which images and captions of the whole step go together, and which of them this rank has."""
+
+    image_of: Tensor  # [captions]
+    image_ids: Tensor  # [images], equal for equal images
+    caption_ids: Tensor  # [captions], equal for equal captions
+    captions_of: Tensor  # [images, most]: the ids of each image's captions, then -1
+    own_images: slice
+    own_captions: slice
+
+    @classmethod
+    def of(cls, image_ids: Sequence[int], captions: Sequence[Sequence[Tokens]], own: slice, put: Put) -> "Pairing":
+        first_use: dict[tuple[int, ...], int] = {}
+        ids = np.array([first_use.setdefault(tuple(text), len(first_use)) for texts in captions for text in texts])
+        counts = np.array([len(texts) for texts in captions])
+        image_of, within = _expand(counts)
+        captions_of = np.full((len(counts), counts.max()), -1)
+        captions_of[image_of, within] = ids
+        images = np.unique(image_ids, return_inverse=True)[1]
+        own_captions = slice(int(counts[: own.start].sum()), int(counts[: own.stop].sum()))
+        return cls(put(image_of), put(images), put(ids), put(captions_of), own, own_captions)
+
+    def matching(self, images: slice = slice(None), captions: slice = slice(None)) -> Tensor:
+        """[images, captions]. Pairs that share their image or their caption must not push each other away."""
+        same_image = self.image_ids[images, None] == self.image_ids[self.image_of[captions]]
+        return same_image | (self.captions_of[images, :, None] == self.caption_ids[captions]).any(1)
+
+    @property
+    def own_image_of(self) -> Tensor:
+        """For each of this rank's captions, its image among this rank's."""
+        return self.image_of[self.own_captions] - self.own_images.start
+
+
+@dataclass
+class Step:
+    """This rank's share of one step. The counts and the digest are those of all ranks together."""
+
+    parts: list[Batch] = field(default_factory=list)
+    pairing: Pairing | None = None
+    pairs: int = 0
+    tokens: int = 0
+    digest: str = ""

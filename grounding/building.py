@@ -12,9 +12,10 @@ from grounding.run_folder import MODEL, SIGHT_WEIGHTS, read_run_config, read_tra
 from grounding_datasets.errors import GroundingError
 from grounding_datasets.files import expand_variables
 from grounding_datasets.sampling import stream_seed
+from grounding_encoders import layers
 from grounding_encoders.hardware import seed_generators
 from grounding_encoders.hub import weights_digest
-from grounding_encoders.text import load_language_model, new_language_model
+from grounding_encoders.text import hidden_states, load_language_model, new_language_model
 from grounding_encoders.tokenization import load_tokenizer
 from grounding_encoders.vision import VisionTower, build_vision_tower
 
@@ -44,7 +45,33 @@ def build_model(config: Config, tokenizer: Any, image_width: int) -> JointModel:
         return JointModel(text, None, None)
     vision = None if config.model.vision.mode == "frozen" else vision_tower(config.model, config.seed)
     seed_generators(stream_seed(config.seed, "bridge weights"), _CPU)
-    return JointModel(text, vision, Bridge(text.get_output_embeddings().in_features, image_width, config.model))
+    return JointModel(text, vision, Bridge(text.get_output_embeddings().in_features, image_width, config))
+
+
+def set_up_text(text: Any, config: Config) -> None:
+    if count := config.train.frozen_text_layers:
+        layers.freeze_first(
+            text, count, lambda: hidden_states(text, input_ids=torch.tensor([[1, 2]], device=text.device))
+        )
+
+
+def set_up_vision(vision: VisionTower, config: Config) -> None:
+    settings, pixels = config.train, vision.mean.new_zeros(2, vision.image_size, vision.image_size, 3)
+    if settings.frozen_vision_layers:
+        layers.freeze_first(vision, settings.frozen_vision_layers, lambda: vision(pixels))
+    if settings.patch_dropout:
+        layers.drop_patches(vision, settings.patch_dropout, lambda: vision(pixels))
+
+
+def set_up_for_training(model: JointModel, config: Config) -> None:
+    settings = config.train
+    set_up_text(model.text, config)
+    if model.vision is not None:
+        set_up_vision(model.vision, config)
+    if settings.activation_checkpointing:
+        layers.rerun_in_backward(model)
+    if settings.compile:
+        layers.compile_blocks(model)
 
 
 def save_model(model: JointModel, tokenizer: Any, folder: Path) -> None:
@@ -67,7 +94,7 @@ def load_model(run: Path) -> tuple[JointModel, Any, Config]:
             f"The vision tower '{config.model.vision.name}' has other weights than when {run} was trained. "
             "Restore that version."
         )
-    model = JointModel(text, vision, Bridge(text.get_output_embeddings().in_features, vision.width, config.model))
+    model = JointModel(text, vision, Bridge(text.get_output_embeddings().in_features, vision.width, config))
     kept = ("text.", "vision.") if config.model.vision.mode == "frozen" else ("text.",)
     untouched = {name: tensor for name, tensor in model.state_dict().items() if name.startswith(kept)}
     model.load_state_dict(untouched | load_file(run / MODEL / SIGHT_WEIGHTS))

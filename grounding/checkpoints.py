@@ -1,17 +1,24 @@
-"""One atomic safetensors file with all that a run needs to go on. Data order and dropout follow from the step."""
+"""One atomic safetensors file with all that a run needs to go on, on any number of processes.
+
+Data order and dropout follow from the seed and the step, so the step is all their state.
+"""
 
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
 import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
+from torch import Tensor, nn
 
+from grounding.ranks import Ranks, shaped_like, whole
 from grounding_datasets.errors import GroundingError, reason
 from grounding_datasets.files import atomic
 
-CHECKPOINT_FORMAT = 1
+CHECKPOINT_FORMAT = 2
 
 
 @dataclass
@@ -20,42 +27,59 @@ class Progress:
     tokens: int = 0
     tokens_digest: str = ""  # of every token read so far, in order
     seconds: float = 0.0
+    step_flops: float = 0.0  # counted on one step; format 1 lacks it
 
 
-def _weights(model: torch.nn.Module) -> dict[str, torch.Tensor]:
+def weights_of(model: nn.Module) -> dict[str, Tensor]:
     """Tied weights once each, and buffers such as BatchNorm's."""
     return dict(model.named_parameters()) | dict(model.named_buffers())
 
 
-def save_checkpoint(path: Path, model: torch.nn.Module, optimizer: torch.optim.Optimizer, progress: Progress) -> None:
-    tensors = {f"model/{name}": tensor for name, tensor in _weights(model).items()}
-    for number, state in optimizer.state_dict()["state"].items():
-        tensors |= {f"optimizer/{number}/{name}": tensor for name, tensor in state.items()}
-    metadata = {"format": str(CHECKPOINT_FORMAT), "progress": json.dumps(asdict(progress))}
+def collected(tensors: dict[str, Tensor], ranks: Ranks) -> dict[str, Tensor]:
+    """Whole and in the leader's main memory. Every rank must call it."""
+    gathered = ((name, whole(tensor.detach())) for name, tensor in tensors.items())
+    return {name: tensor.cpu().contiguous() for name, tensor in gathered if ranks.leads}
+
+
+@contextmanager
+def saving(path: Path) -> Iterator[Path]:
     try:
         with atomic(path) as scratch:
-            save_file({name: tensor.detach().contiguous() for name, tensor in tensors.items()}, scratch, metadata)
+            yield scratch
     except (OSError, SafetensorError) as error:
         raise GroundingError(
-            f"Cannot write {path}: {reason(error)}. The last checkpoint is whole; free some space and run again."
+            f"Cannot write {path}: {reason(error)}. Any earlier checkpoint is whole; free some space and run again."
         ) from error
 
 
+def save_checkpoint(
+    path: Path, model: nn.Module, optimizer: torch.optim.Optimizer, progress: Progress, ranks: Ranks
+) -> None:
+    tensors = {f"model/{name}": tensor for name, tensor in weights_of(model).items()}
+    for number, state in sorted(optimizer.state_dict()["state"].items()):
+        tensors |= {f"optimizer/{number}/{name}": tensor for name, tensor in sorted(state.items())}
+    tensors = collected(tensors, ranks)
+    if ranks.leads:
+        with saving(path) as scratch:
+            save_file(tensors, scratch, {"format": str(CHECKPOINT_FORMAT), "progress": json.dumps(asdict(progress))})
+    ranks.largest(0)  # torchrun kills the leader when another rank leaves.
+
+
 @torch.no_grad()
-def restore_checkpoint(path: Path, model: torch.nn.Module, optimizer: torch.optim.Optimizer) -> Progress:
-    if not path.exists():
-        return Progress()
+def restore_checkpoint(path: Path, model: nn.Module, optimizer: torch.optim.Optimizer) -> Progress:
+    parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
     try:
         with safe_open(path, "pt") as file:
             if int(file.metadata()["format"]) > CHECKPOINT_FORMAT:
                 raise GroundingError(f"A later release wrote {path}. Upgrade grounding.")
-            for name, tensor in _weights(model).items():
-                tensor.copy_(file.get_tensor(f"model/{name}"))
-            state: dict[int, dict[str, torch.Tensor]] = {}
+            for name, tensor in weights_of(model).items():
+                tensor.copy_(shaped_like(tensor, file.get_tensor(f"model/{name}")))
+            state: dict[int, dict[str, Tensor]] = {}
             for key in file.keys():  # noqa: SIM118
                 if key.startswith("optimizer/"):
-                    _, number, name = key.split("/")
-                    state.setdefault(int(number), {})[name] = file.get_tensor(key).clone()
+                    (_, number, name), values = key.split("/"), file.get_tensor(key).clone()
+                    own = values if name == "step" else shaped_like(parameters[int(number)], values)
+                    state.setdefault(int(number), {})[name] = own
             optimizer.load_state_dict(optimizer.state_dict() | {"state": state})
             return Progress(**json.loads(file.metadata()["progress"]))
     except SafetensorError as error:

@@ -14,6 +14,8 @@ from typer import Argument, Option
 
 import grounding
 from grounding_datasets.errors import GroundingError, UsageError
+from grounding_datasets.files import log_to_stderr
+from grounding_datasets.progress import launched_rank
 
 app = typer.Typer(
     help="Does seeing images make a language model better at text-only physical commonsense?",
@@ -37,9 +39,11 @@ def _perform(action: Callable[[], Any], view: str, as_json: bool) -> Any:
     except (GroundingError, OSError) as error:
         message = str(error) if isinstance(error, GroundingError) else f"{error}. Check the path and the free space."
         print(f"Error: {message}", file=sys.stderr)
-        if as_json:
+        if as_json and not launched_rank()[0]:
             print(json.dumps({"error": message}))
         raise typer.Exit(2 if isinstance(error, UsageError) else 1) from error
+    if launched_rank()[0]:
+        return result  # Under torchrun, the first process speaks for all.
     if as_json:
         print(json.dumps(result, indent=1))
     else:
@@ -209,9 +213,7 @@ def _repeat_list_options(arguments: list[str]) -> list[str]:
 
 
 def main(arguments: list[str] | None = None) -> None:
-    log = logging.getLogger("grounding")
-    log.setLevel(logging.INFO)
-    log.handlers, log.propagate = [logging.StreamHandler()], False
+    log_to_stderr(logging.ERROR if launched_rank()[0] else logging.INFO)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # Not every terminal can show every caption.
     app(_repeat_list_options(sys.argv[1:] if arguments is None else arguments), prog_name="grounding")

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, Self
 import yaml
 from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 
-from grounding.objectives import OBJECTIVES
+from grounding.objectives import OBJECTIVES, ON_BY_DEFAULT
 from grounding_datasets.errors import suggestion
 
 Count = Annotated[int, Field(gt=0)]
@@ -164,6 +164,11 @@ class Model(Section):
 class Train(Section):
     steps: Count = 1000
     batch_size: Count = 64
+    """Images in a step, over all its parts and processes."""
+    captions_per_image: Count = 1
+    """Each image brings up to this many of its captions, which share one pass of the vision tower."""
+    accumulate: Count = 1
+    """Parts into which each process splits its share of a step, to save memory. The gradients stay the same."""
     lr: Rate | None = None
     """For the text tower. By default 5e-5 if it is pretrained and `new_lr` if not."""
     embedding_lr: Rate | None = None
@@ -172,18 +177,32 @@ class Train(Section):
     """For the vision tower. By default 5e-5 if it is pretrained and `new_lr` if not."""
     new_lr: Rate = 1e-3
     """For the head, the projections and new towers."""
+    frozen_text_layers: Annotated[int, Field(ge=0)] = 0
+    """Leave this many of the text tower's first layers as they are, with its embeddings."""
+    frozen_vision_layers: Annotated[int, Field(ge=0)] = 0
+    """The same for a fine-tuned vision tower."""
+    patch_dropout: Annotated[float, Field(ge=0, lt=1)] = 0.0
+    """The share of patches that a trained ViT skips in each training image."""
     weight_decay: Weight = 0.1
     warmup: Share = 0.1
     """The share of steps over which the rates rise. They then fall along a cosine."""
     clip_norm: Rate = 1.0
     precision: Literal["auto", "fp32", "bf16"] = "auto"
-    """`auto` is bf16 on a GPU that has it and fp32 elsewhere. Scoring is always in fp32."""
+    """`auto` is bf16 where the hardware has it (on a CPU, for text towers at least 256 wide). Scoring is in fp32."""
+    compile: bool = False
+    """Run the towers' blocks through `torch.compile`. On a CPU it needs a C++ compiler."""
+    activation_checkpointing: bool = False
+    """Compute each block again in the backward pass, to save memory."""
+    parallel: Literal["ddp", "fsdp"] = "ddp"
+    """Under torchrun, whether each process holds the whole model or a shard of it."""
+    trackers: list[Literal["tensorboard", "wandb"]] = []
+    """Where else the metrics go. Each needs the extra of its name."""
     log_every: Count = 10
     validate_every: Count = 200
     """Steps between measurements on 200 images of `data.validation`."""
     checkpoint_every: Count = 200
     threads: Count | None = None
-    """CPU threads for one run; by default all. If set, a study makes up to 8 runs at once (4 on a GPU)."""
+    """CPU threads for one run; a study makes as many runs at once as its cores allow. By default, at least 8."""
 
 
 class Eval(Section):
@@ -238,7 +257,7 @@ class Config(Section):
     world: PlantedWorld = PlantedWorld()
     model: Model = Model()
     losses: dict[str, Weight] = {}
-    """Weights of `blind`, `contrastive`, `caption` and `replay`. Each is 1 unless given."""
+    """Weights of `blind`, `contrastive`, `caption` and `replay` (by default 1), and of the other objectives (0)."""
     train: Train = Train()
     eval: Eval = Eval()
     verdict: Verdict = Verdict()
@@ -278,14 +297,27 @@ class Config(Section):
                     raise ValueError(f"the control '{control}' of {name} is not another arm of the study")
             if arm.trained and not self.loss_weights(arm):
                 raise ValueError(f"the arm {name} has no loss to train on; raise losses.blind, or leave the arm out")
+            if {"contrastive", "siglip"} <= self.loss_weights(arm).keys():
+                raise ValueError("siglip takes the place of CLIP's loss; set losses.contrastive to 0")
             if not arm.trained and not self.model.text.name:
                 raise ValueError(f"the untrained arm {name} needs a pretrained text tower; leave it out")
+        return self
+
+    @model_validator(mode="after")
+    def _training_fits_the_towers(self) -> Self:
+        train, vision = self.train, self.model.vision
+        if train.accumulate > train.batch_size:
+            raise ValueError("train.accumulate splits the batch, so it cannot exceed train.batch_size")
+        if train.patch_dropout and (vision.mode == "frozen" or vision.grid):
+            raise ValueError("train.patch_dropout needs a vision tower that is trained, with no grid")
+        if train.frozen_vision_layers and vision.mode != "finetune":
+            raise ValueError("train.frozen_vision_layers needs model.vision.mode=finetune")
         return self
 
     def loss_weights(self, arm: Arm) -> dict[str, float]:
         """The losses that an arm trains on: those with a weight, whose inputs it has."""
         has = {"captions": True, "images": arm.images != "none", "corpus": self.data.text is not None}
-        weights = dict.fromkeys(OBJECTIVES, 1.0) | self.losses | arm.losses
+        weights = dict.fromkeys(ON_BY_DEFAULT, 1.0) | self.losses | arm.losses
         return {name: weight for name, weight in weights.items() if weight and has[OBJECTIVES[name]]}
 
     def for_run(self, arm: str, seed: int) -> "Config":
@@ -303,6 +335,10 @@ class Config(Section):
     def seed(self) -> int:
         (seed,) = self.seeds
         return seed
+
+    @property
+    def run_name(self) -> str:
+        return f"{next(iter(self.arms))}/{self.seed}"
 
     def to_yaml(self) -> str:
         return yaml.safe_dump(self.model_dump(mode="json"), sort_keys=False, allow_unicode=True)

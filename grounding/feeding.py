@@ -1,38 +1,90 @@
-"""Turns a step number into its batch. What an arm reads depends on the seed and the step alone."""
+"""Turns a step number into its batches. What an arm reads depends on the seed and the step alone."""
 
+import copy
+from collections import deque
+from collections.abc import Callable, Generator
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
+from itertools import chain
 from typing import Any
 
 import torch
 
-from grounding.batches import Batch, TextBatch, also_matching
+from grounding.batches import Batch, Packing, Pairing, Step, TextBatch, seats_for, target_count
 from grounding.config import Config
 from grounding.preparation import Prepared
+from grounding.ranks import Ranks
 from grounding_datasets.files import digest
 from grounding_datasets.sampling import Mixture, stream_seed
+from grounding_encoders.hardware import send
 from grounding_encoders.tokenization import encode_captions
+
+_STEPS_AHEAD = 2
 
 
 class Feeder:
-    def __init__(self, config: Config, prepared: Prepared, tokenizer: Any, device: torch.device) -> None:
-        self.config, self.prepared, self.tokenizer, self.device = config, prepared, tokenizer, device
-        train = prepared.train
-        self.mixture = Mixture(train.sources, train.weights, config.seed, config.arm.images == "shuffled")
+    """Every rank tokenizes the whole step, so token counts and matching pairs need no communication."""
 
-    def batch(self, step: int) -> tuple[Batch, str]:
-        """The batch of a step (from 0), and the digest of its tokens."""
-        size, data = self.config.train.batch_size, self.config.data
-        pairs = self.mixture.pairs(step * size, (step + 1) * size)
-        captions = encode_captions(self.tokenizer, [pair.caption for pair in pairs], data.max_caption_tokens)
-        images = matching = torch.empty(0)
-        if self.config.arm.images != "none":
-            images = self.prepared.images.get([pair.image for pair in pairs])
-            matching = torch.from_numpy(
-                also_matching([pair.image[0].image_ids[pair.image[1]] for pair in pairs], captions)
+    def __init__(self, config: Config, prepared: Prepared, lm: Any, tokenizer: Any, ranks: Ranks) -> None:
+        self.config, self.prepared, self.ranks = config, prepared, ranks
+        self.tokenizer = copy.deepcopy(tokenizer)  # A fast tokenizer cannot serve two threads.
+        self.packing, self.put = Packing.of(lm), partial(send, device=lm.device)
+        train, shuffled = prepared.train, config.arm.images == "shuffled"
+        self.mixture = Mixture(train.sources, train.weights, config.seed, shuffled, config.train.captions_per_image)
+
+    def step(self, number: int) -> Step:
+        """Steps count from 0."""
+        size, accumulate = self.config.train.batch_size, self.config.train.accumulate
+        samples, captions = self.samples(number)
+        texts, passages = list(chain(*captions)), self._passages(number)
+        step = Step(pairs=len(texts), tokens=target_count(texts + passages), digest=digest(texts, passages))
+        sighted, parts = self.config.arm.images != "none", self.ranks.count * accumulate
+        for part in range(self.ranks.number * accumulate, (self.ranks.number + 1) * accumulate):
+            own = _share(size, part, parts)
+            batch = Batch(
+                TextBatch.of(list(chain(*captions[own])), self.packing, self.put, target_count(texts)),
+                self.put(self.prepared.images.get(samples[own])) if sighted else torch.empty(0),
+                seats_for(list(map(target_count, captions[own])), self.put),
+                dropout_seed=stream_seed(self.config.seed, "dropout", number, *[part] * bool(part)),
             )
-        batch = Batch(TextBatch.of(captions, self.device), images.to(self.device), matching.to(self.device))
-        passages = []
-        if self.prepared.corpus and data.text:
-            span = step * data.text.passages, (step + 1) * data.text.passages
-            passages = self.prepared.corpus.passages(*span, stream_seed(self.config.seed, "passages")).tolist()
-            batch.passages = TextBatch.of(passages, self.device)
-        return batch, digest(captions, passages)
+            if passages:
+                # Sharded ranks must make the same passes, so a part with no passage reads one token.
+                read = passages[_share(len(passages), part, parts)] or [[0]]
+                batch.passages = TextBatch.of(read, self.packing, self.put, target_count(passages))
+            step.parts.append(batch)
+        if sighted:
+            image_ids = [shard.image_ids[row] for shard, row in samples]
+            step.pairing = Pairing.of(image_ids, captions, _share(size, self.ranks.number, self.ranks.count), self.put)
+        return step
+
+    def samples(self, number: int) -> tuple[list[Any], list[list[list[int]]]]:
+        """Where each image of a step is, and the tokens of its captions."""
+        size = self.config.train.batch_size
+        pairs = self.mixture.pairs(number * size, (number + 1) * size)
+        texts = [caption for pair in pairs for caption in pair.captions]
+        tokens = iter(encode_captions(self.tokenizer, texts, self.config.data.max_caption_tokens))
+        return [pair.image for pair in pairs], [[next(tokens) for _ in pair.captions] for pair in pairs]
+
+    def _passages(self, number: int) -> list[list[int]]:
+        corpus, text = self.prepared.corpus, self.config.data.text
+        if not corpus or not text:
+            return []
+        seed = stream_seed(self.config.seed, "passages")
+        return corpus.passages(number * text.passages, (number + 1) * text.passages, seed).tolist()
+
+
+def _share(size: int, part: int, parts: int) -> slice:
+    return slice(size * part // parts, size * (part + 1) // parts)
+
+
+def prefetched(make: Callable[[int], Step], numbers: range) -> Generator[Step, None, None]:
+    pool, pending = ThreadPoolExecutor(1), deque[Future[Step]]()
+    try:
+        for number in numbers:
+            pending.append(pool.submit(make, number))
+            if len(pending) > _STEPS_AHEAD:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
+    finally:
+        pool.shutdown(cancel_futures=True)

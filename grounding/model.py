@@ -2,16 +2,18 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from grounding.batches import Batch, TextBatch
-from grounding.config import Model
-from grounding_encoders.head import SightedHead
-from grounding_encoders.text import read_and_predict
+from grounding.config import Config
+from grounding_encoders.head import Seats, SightedHead
+from grounding_encoders.layers import hold_frozen_statistics
+from grounding_encoders.output_layer import OutputLayer
+from grounding_encoders.text import hidden_states
 from grounding_encoders.vision import VisionTower
 
 MAX_LOGIT_SCALE = 100.0
@@ -19,9 +21,8 @@ MAX_LOGIT_SCALE = 100.0
 
 @dataclass
 class Outputs:
-    text_states: Tensor  # [captions, length, text width]
-    blind_logits: Tensor  # [predicted tokens, vocabulary]
-    passage_logits: Tensor | None
+    text_states: Tensor  # [real tokens, text width]
+    passage_states: Tensor | None
     image_tokens: Tensor  # [images, 1 + patches, image width]; empty in an arm without images
 
 
@@ -31,12 +32,14 @@ class Bridge(nn.Module):
     text_mean: Tensor
     text_std: Tensor
 
-    def __init__(self, text_width: int, image_width: int, config: Model) -> None:
+    def __init__(self, text_width: int, image_width: int, study: Config) -> None:
         super().__init__()
+        config, sigmoid = study.model, "siglip" in study.loss_weights(study.arm)
         self.head = SightedHead(text_width, image_width, config.head.width, config.head.heads, config.head.layers)
         self.text_projection = nn.Linear(text_width, config.embed_dim)
         self.image_projection = nn.Sequential(nn.LayerNorm(image_width), nn.Linear(image_width, config.embed_dim))
-        self.log_logit_scale = nn.Parameter(torch.tensor(math.log(1 / 0.07)))
+        self.log_logit_scale = nn.Parameter(torch.tensor(math.log(10 if sigmoid else 1 / 0.07)))
+        self.logit_bias = nn.Parameter(torch.tensor(-10.0)) if sigmoid else None
         self.register_buffer("text_mean", torch.zeros(text_width))
         self.register_buffer("text_std", torch.ones(text_width))
 
@@ -56,31 +59,41 @@ class JointModel(nn.Module):
         super().__init__()
         self.text, self.vision = text, vision
         self.bridge: Any = bridge
+        self.output_layer = OutputLayer(text.eval())
 
     def forward(self, batch: Batch) -> Outputs:
         # All text goes first, so that the tower draws the same dropout masks in every arm.
-        text_states, blind_logits = self.read(batch.text)
-        passage_logits = None if batch.passages is None else self.read(batch.passages)[1]
-        return Outputs(text_states, blind_logits, passage_logits, self.look(batch.images))
+        text_states = self.read(batch.text)
+        passage_states = None if batch.passages is None else self.read(batch.passages)
+        return Outputs(text_states, passage_states, self.look(batch.images))
 
-    def read(self, text: TextBatch) -> tuple[Tensor, Tensor]:
-        # Padding is on the right, where a causal model never looks, so it needs no mask.
-        return read_and_predict(self.text, text.predicting, input_ids=text.tokens)
+    def train(self, mode: bool = True) -> Self:
+        super().train(mode)
+        hold_frozen_statistics(self)
+        return self
+
+    def read(self, text: TextBatch) -> Tensor:
+        return hidden_states(self.text, **text.inputs()).flatten(0, 1).index_select(0, text.places)
 
     def look(self, images: Tensor) -> Tensor:
         return images.float() if self.vision is None else self.vision(images)
 
-    def sighted_logits(self, text: TextBatch, text_states: Tensor, image_tokens: Tensor) -> Tensor:
-        change = self.bridge.head(self.bridge.standardize(text_states), image_tokens)
-        return self.text.get_output_embeddings()((text_states + change)[text.predicting])
+    def sight(self, states: Tensor, image_tokens: Tensor, seats: Seats, kept: Any = None) -> Tensor:
+        """The states after each has looked at its image."""
+        return states + self.bridge.head(self.bridge.standardize(states), image_tokens, seats, kept)
 
-    def text_features(self, text: TextBatch, text_states: Tensor) -> Tensor:
+    def token_loss(self, text: TextBatch, predictors: Tensor) -> Tensor:
+        """These texts' share of the mean over all the step's tokens."""
+        return self.output_layer.summed_loss(predictors, text.targets) / text.step_targets
+
+    def text_features(self, text: TextBatch, states: Tensor) -> Tensor:
         # The mean, because GPT-2 reads its end token as the start of a new document and forgets the caption there.
-        mean = (text_states * text.real.unsqueeze(-1)).sum(1) / text.real.sum(1, keepdim=True)
-        return F.normalize(self.bridge.text_projection(self.bridge.standardize(mean)), dim=-1)
+        sums = torch.zeros(len(text.lengths), states.shape[1], device=states.device)
+        mean = sums.index_add(0, text.owners, states.float()) / text.lengths.unsqueeze(1)
+        return F.normalize(self.bridge.text_projection(self.bridge.standardize(mean)).float(), dim=-1)
 
     def image_features(self, image_tokens: Tensor) -> Tensor:
-        return F.normalize(self.bridge.image_projection(image_tokens[:, 0]), dim=-1)
+        return F.normalize(self.bridge.image_projection(image_tokens[:, 0]).float(), dim=-1)
 
     @property
     def logit_scale(self) -> Tensor:

@@ -17,9 +17,10 @@ from grounding.config import WORLD, Config, Source
 from grounding.config_files import ConfigLike, Overrides, load_config
 from grounding.image_store import MOST_CACHED_PIXEL_BYTES, bytes_per_image
 from grounding.preparation import Prepared, prepare, study_tasks
+from grounding.ranks import Ranks
 from grounding.run_folder import planned_runs
+from grounding.scheduling import seats
 from grounding.sources import packer_for, planted_world
-from grounding.study import runs_at_once
 from grounding.trainer import Trainer
 from grounding_datasets import images
 from grounding_datasets.files import expand_variables
@@ -62,16 +63,17 @@ def plan(config: ConfigLike = None, *, overrides: Overrides = ()) -> dict[str, A
         }
         image_seconds, cache_bytes = _image_costs(study, prepared, sum(counts.values()), device)
     runs = planned_runs(study)
+    at_once = min(len(runs), len(seats(study)))
     arms: list[dict[str, Any]] = [
         {"arm": arm, "runs": sum(name == arm for name, _ in runs), **costs} for arm, costs in timed.items()
     ]
-    checkpoints = 3 * runs_at_once(study) * max(arm["bytes_each"] for arm in arms)
+    checkpoints = 3 * at_once * max(arm["bytes_each"] for arm in arms)
     return {
         "runs": [f"{arm}/{seed}" for arm, seed in runs],
         "arms": arms,
         "device": device_name(device),
         "samples": counts["train"],
-        "seconds": image_seconds + sum(arm["runs"] * arm["seconds_each"] for arm in arms) / runs_at_once(study),
+        "seconds": image_seconds + sum(arm["runs"] * arm["seconds_each"] for arm in arms) / at_once,
         "study_bytes": checkpoints + sum(arm["runs"] * arm["bytes_each"] for arm in arms),
         "cache_bytes": cache_bytes,
         "tasks": [_power(task, len(study.seeds)) for task in tasks if task.kind in ("choice", "pairs", "greedy")],
@@ -106,10 +108,11 @@ def _rehearse(config: Config, prepared: Prepared, test_images: int, folder: Path
     model = building.build_model(config, tokenizer, prepared.image_width).to(choose_device(config.device))
     seconds = 0.0
     if config.arm.trained:
-        trainer = Trainer(config, prepared, model.train(), tokenizer, folder)
+        trainer = Trainer(config, prepared, model, tokenizer, folder, Ranks())
+        model.train()
 
         def step(number: int) -> float:
-            return _seconds(lambda: trainer.take_step(number, trainer.feeder.batch(number)[0])["loss"].item())
+            return _seconds(lambda: trainer.take_step(trainer.feeder.step(number))["loss"].item())
 
         # The first step pays for setting up. Measuring a test image with its captions costs about as much as a pair.
         step_seconds = float(np.mean([step(number) for number in range(1 + _REHEARSED_STEPS)][1:]))

@@ -16,6 +16,7 @@ from filelock import FileLock
 from grounding import building
 from grounding.config import Config
 from grounding.image_store import ImageStore, fill_store
+from grounding.metrics import require_trackers
 from grounding.sources import Split, open_split, planted_world
 from grounding_datasets.corpus import Corpus, corpus_lines, tokenize_corpus
 from grounding_datasets.errors import GroundingError, UsageError, suggestion
@@ -65,8 +66,9 @@ def study_tasks(config: Config) -> list[Task]:
     return tasks
 
 
-def prepare(config: Config) -> Prepared:
-    device, tasks = choose_device(config.device), study_tasks(config)
+def prepare(config: Config, device_name: str | None = None) -> Prepared:
+    require_trackers(config)
+    device, tasks = choose_device(device_name or config.device), study_tasks(config)
     train, validation, test = (open_split(config, name) for name in ("train", "validation", "test"))
     audit = LeakAudit(tasks)
     text = _TrainingText(config, train, audit)
@@ -86,6 +88,7 @@ def prepare(config: Config) -> Prepared:
         weights = None if settings.mode == "new" else weights_digest(tower)
         vision, image_width = {"text_supervised": tower.text_supervised, "weights": weights}, tower.width
         digests["vision tower"] = weights
+        building.set_up_vision(tower, config)  # So that a tower that cannot do it is refused before any run.
         shards = [shard for split in (train, validation, test) for shard in split.pooled.shards]
         images = fill_store(shards, tower, settings.mode == "frozen", (weights, settings.model_dump()), device)
 
@@ -151,6 +154,7 @@ def _tokenizer_name(config: Config, text: _TrainingText) -> str:
 def _check_text_tower(config: Config, tokenizer: Any) -> str | None:
     """The digest of a pretrained tower."""
     tower = building.text_tower(config.model, tokenizer, 0)
+    building.set_up_text(tower, config)
     lengths = {"max_caption_tokens": config.data.max_caption_tokens}
     lengths |= {"text.length": config.data.text.length} if config.data.text else {}
     for key, length in lengths.items():

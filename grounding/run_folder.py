@@ -21,6 +21,12 @@ TRAINING, SIGHT_WEIGHTS = "training.json", "sight.safetensors"  # inside MODEL
 _WRITTEN_HERE = [CONFIG, INPUTS, MODEL, METRICS, CHECKPOINT, ROWS, SUMMARY, QUESTIONS, "runs", "tables", "figures"]
 _WRITTEN_HERE += ["report.json", "report.html", "report.md"]
 _CLAIM_LOCK = ".claim.lock"
+# These do not change what is asked, so a run may continue under other values.
+_ONLY_HOW = {"checkpoint_every", "accumulate", "compile", "activation_checkpointing", "parallel", "trackers"}
+
+
+class Taken(GroundingError):
+    """Another process is writing the folder."""
 
 
 def planned_runs(config: Config) -> list[tuple[str, int]]:
@@ -88,8 +94,7 @@ def refuse_other_config(folder: Path, config: Config) -> None:
             raise GroundingError(f"{folder} {what}, and nothing is ever overwritten. Choose another --out.")
         return
     stored = read_run_config(folder)
-    # Where a run continues, and how often it saves, do not change what is asked.
-    free = {"device": True, "train": {"checkpoint_every"}}
+    free = {"device": True, "train": _ONLY_HOW}
     old, new = (each.model_dump(exclude=free) for each in (stored, config))  # type: ignore[arg-type]
     if changes := list(_differences(old, new)):
         raise GroundingError(
@@ -115,13 +120,14 @@ def claim(folder: Path, config: Config, inputs: dict[str, Any]) -> None:
 
 
 @contextmanager
-def sole_writer(folder: Path) -> Iterator[None]:
+def sole_writer(folder: Path, patience: float = 3) -> Iterator[None]:
+    """By default it waits long enough for a killed study's workers to notice and leave."""
     folder.mkdir(parents=True, exist_ok=True)
     lock = FileLock(folder / ".lock")
     try:
-        lock.acquire(timeout=3)  # Long enough for a killed study's workers to notice and leave.
+        lock.acquire(timeout=patience)
     except Timeout as error:
-        raise GroundingError(f"Another process is writing {folder}. Wait for it, or choose another --out.") from error
+        raise Taken(f"Another process is writing {folder}. Wait for it, or choose another --out.") from error
     try:
         yield
     finally:

@@ -1,5 +1,6 @@
 """One run from start to finish: train, save, measure. Called again, it goes on from where it stopped."""
 
+from contextlib import nullcontext
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -7,14 +8,16 @@ from typing import Any
 import torch
 
 from grounding.building import build_model, save_model
-from grounding.checkpoints import Progress
+from grounding.checkpoints import Progress, collected, saving, weights_of
 from grounding.config import Config
 from grounding.evaluation import OpenModel
 from grounding.held_out import HeldOut
+from grounding.model import JointModel
 from grounding.preparation import Prepared
+from grounding.ranks import Ranks, shaped_like
 from grounding.run_folder import CHECKPOINT, FOLDER_FORMAT, MODEL, TRAINING, claim, is_finished, sole_writer
 from grounding.trainer import Trainer
-from grounding_datasets.files import atomic, remove_unfinished, write_json
+from grounding_datasets.files import remove_unfinished, write_json
 from grounding_encoders.hardware import choose_device, cpu_threads, device_name, training_dtype
 from grounding_encoders.hub import weights_digest
 from grounding_encoders.tokenization import load_tokenizer
@@ -24,40 +27,59 @@ from grounding_eval.scores import write_scores
 IMAGE_USE_CAPTIONS = 500
 
 
-def execute_run(config: Config, prepared: Prepared, folder: Path) -> None:
-    device = choose_device(config.device)
-    with sole_writer(folder), cpu_threads(config.train.threads):
-        claim(folder, config, {key: prepared.record[key] for key in ("digests", "data", "vision", "versions")})
-        remove_unfinished(folder)
-        if not (folder / MODEL).exists():
-            _train_and_save(config, prepared, folder, device)
+def execute_run(
+    config: Config, prepared: Prepared, folder: Path, ranks: Ranks, device: str, patience: float = 3
+) -> None:
+    """Every rank calls it. All train, and the leader does the rest."""
+    with sole_writer(folder, patience) if ranks.leads else nullcontext(), cpu_threads(config.train.threads):
+        if ranks.leads:
+            claim(folder, config, {key: prepared.record[key] for key in ("digests", "data", "vision", "versions")})
+            remove_unfinished(folder)
+        if not ranks.largest(ranks.leads and (folder / MODEL).exists()):
+            _train_and_save(config, prepared, folder, ranks, choose_device(device))
+        if not ranks.leads:
+            return
         (folder / CHECKPOINT).unlink(missing_ok=True)
         if not is_finished(folder):
             # From the saved files, so that the scores are those of the model that users get.
-            model = OpenModel(folder, config.device)
+            model = OpenModel(folder, device)
             graded = {task.name: grade(task, model.scorer) for task in prepared.tasks}
             summary = model.describe() | {"tasks": {name: summary for name, (_, summary) in graded.items()}}
             write_scores(folder, (row for rows, _ in graded.values() for row in rows), summary)
 
 
-def _train_and_save(config: Config, prepared: Prepared, folder: Path, device: torch.device) -> None:
+def _train_and_save(config: Config, prepared: Prepared, folder: Path, ranks: Ranks, device: torch.device) -> None:
     tokenizer = load_tokenizer(prepared.tokenizer)
     model = build_model(config, tokenizer, prepared.image_width)
     record: dict[str, Any] = {
         "format": FOLDER_FORMAT,
         "initial_weights": weights_digest(model.text),
-        "parameters": sum(parameter.numel() for parameter in model.parameters()),
         "device": device_name(device),
-        "precision": str(training_dtype(device, config.train.precision)).removeprefix("torch."),
+        "precision": str(training_dtype(model.to(device).text, config.train.precision)).removeprefix("torch."),
         "torch": torch.__version__,
     }
-    model.to(device)
-    record |= asdict(Trainer(config, prepared, model, tokenizer, folder).train() if config.arm.trained else Progress())
+    progress = Trainer(config, prepared, model, tokenizer, folder, ranks).train() if config.arm.trained else Progress()
+    record |= asdict(progress) | {"parameters": sum(each.numel() for each in model.parameters() if each.requires_grad)}
+    if config.train.compile or (ranks.count > 1 and config.train.parallel == "fsdp"):
+        weights = collected(weights_of(model), ranks)
+        if ranks.leads:
+            model = _plain_model(config, prepared, tokenizer, weights).to(device)
+    if not ranks.leads:
+        return
     if len(prepared.test):
         test = HeldOut(model.eval(), tokenizer, config.data.max_caption_tokens, prepared.images, prepared.test)
         record["caption_loss"] = test.caption_losses(IMAGE_USE_CAPTIONS)
         if model.bridge is not None:
             record["retrieval"] = test.retrieval()
-    with atomic(folder / MODEL) as scratch:
+    with saving(folder / MODEL) as scratch:
         save_model(model, tokenizer, scratch)
         write_json(scratch / TRAINING, record)
+
+
+@torch.no_grad()
+def _plain_model(config: Config, prepared: Prepared, tokenizer: Any, weights: dict[str, torch.Tensor]) -> JointModel:
+    """Neither sharded nor compiled."""
+    model = build_model(config, tokenizer, prepared.image_width)
+    for name, tensor in weights_of(model).items():
+        tensor.copy_(shaped_like(tensor, weights[name]))
+    return model

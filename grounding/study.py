@@ -1,6 +1,5 @@
 """`run_study` and `train`: from a config to finished run folders."""
 
-import os
 import re
 from pathlib import Path
 from typing import Any
@@ -17,8 +16,8 @@ from grounding.run_folder import (
     run_path,
 )
 from grounding_datasets.errors import UsageError, suggestion
-from grounding_datasets.files import StrPath, log, write_jsonl
-from grounding_datasets.progress import bar, core_count, in_processes
+from grounding_datasets.files import StrPath, write_jsonl
+from grounding_datasets.progress import launched_rank
 from grounding_eval.scores import QUESTIONS, question_texts, read_summary
 
 
@@ -34,19 +33,20 @@ def run_study(
         raise UsageError("No arm has a control, so there is nothing to compare. Add one to arms, or use `train`.")
     selected = _select(study, only)
     refuse_other_config(folder, study)
-    _refuse_launchers()
+    _require_enough_samples(study)
 
     from grounding.preparation import prepare  # torch takes seconds to import, so mistakes are caught first.
-    from grounding.runs import execute_run
+    from grounding.ranks import join
+    from grounding.scheduling import make_runs
 
-    prepared = prepare(study)
-    claim(folder, study, prepared.record)
-    write_jsonl(folder / QUESTIONS, question_texts(prepared.tasks))
-    missing = [run for run in selected if not is_finished(run_path(folder, *run))]
-    log.info("Runs to make: %d; finished already: %d", len(missing), len(selected) - len(missing))
-    jobs = [(study.for_run(*run), prepared, run_path(folder, *run)) for run in missing]
-    for _ in bar("Runs", in_processes(execute_run, jobs, runs_at_once(study)), total=len(jobs), unit="run"):
-        pass
+    ranks, device = join(study.device)
+    prepared = prepare(study, device)
+    if ranks.leads:
+        claim(folder, study, prepared.record)
+        write_jsonl(folder / QUESTIONS, question_texts(prepared.tasks))
+    make_runs([(study.for_run(*run), run_path(folder, *run)) for run in selected], prepared, ranks, device)
+    if not ranks.leads:
+        return {}
     pending = [f"{arm}/{seed}" for arm, seed in planned_runs(study) if not is_finished(run_path(folder, arm, seed))]
     return {"pending": pending} if pending else report(folder)
 
@@ -56,25 +56,21 @@ def train(config: ConfigLike, *, out: StrPath, overrides: Overrides = ()) -> dic
     study, folder = load_config(config, overrides), Path(out)
     run = study.for_run("grounded" if "grounded" in study.arms else list(study.arms)[-1], study.seeds[0])
     refuse_other_config(folder, run)
-    _refuse_launchers()
+    _require_enough_samples(run)
 
     from grounding.preparation import prepare
+    from grounding.ranks import join
     from grounding.runs import execute_run
 
-    execute_run(run, prepare(run), folder)
+    ranks, device = join(run.device)
+    execute_run(run, prepare(run, device), folder, ranks, device)
+    if not ranks.leads:
+        return {}
     record = read_trained(folder)
     shown: dict[str, Any] = {
         key: record[key] for key in ("step", "tokens", "data", "caption_loss", "retrieval") if key in record
     }
     return {"run": str(folder), **shown, "tasks": read_summary(folder)["tasks"]}
-
-
-def runs_at_once(config: Config) -> int:
-    """Each process holds its own copy of torch, and on a GPU its own context, so there are never very many."""
-    from grounding_encoders.hardware import choose_device
-
-    most = 8 if choose_device(config.device).type == "cpu" else 4
-    return min(most, max(1, core_count() // config.train.threads)) if config.train.threads else 1
 
 
 def _select(config: Config, only: str | None) -> list[tuple[str, int]]:
@@ -91,6 +87,10 @@ def _select(config: Config, only: str | None) -> list[tuple[str, int]]:
     return [run for run in planned_runs(config) if run[0] == arm and (any_seed or run[1] == int(seed))]
 
 
-def _refuse_launchers() -> None:
-    if os.environ.get("WORLD_SIZE", "1") != "1" and "LOCAL_RANK" in os.environ:
-        raise UsageError("A run trains in one process. To use several GPUs, start one `run --only ARM/SEED` on each.")
+def _require_enough_samples(config: Config) -> None:
+    processes, train = launched_rank()[1], config.train
+    if train.batch_size < processes * train.accumulate:
+        raise UsageError(
+            f"train.batch_size is the whole step's, and {train.batch_size} samples are too few for {processes} "
+            f"processes of {train.accumulate} parts each. Raise it."
+        )

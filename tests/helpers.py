@@ -17,6 +17,19 @@ SMALL_WORLD = {
     "train.threads": None,
     "train.steps": 7,
 }
+ONE_TASK = SMALL_WORLD | {"eval.tasks": ["world_color"]}
+DROPOUT = {f"model.text.config.{name}_pdrop": 0.1 for name in ("embd", "attn", "resid")}
+DROPOUT["model.vision.options.hidden_dropout_prob"] = 0.1
+
+
+def stored(run):
+    return [
+        (run / name).read_bytes() for name in ("model/model.safetensors", "model/sight.safetensors", "scores.jsonl")
+    ]
+
+
+def as_options(overrides):
+    return [part for key, value in overrides.items() for part in ("--set", f"{key}={json.dumps(value)}")]
 
 
 def picture(number=0, size=(16, 16), format="JPEG"):

@@ -4,19 +4,23 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from open_clip.loss import ClipLoss
+from hypothesis import given
+from hypothesis import strategies as st
+from open_clip.loss import ClipLoss, SigLipLoss
 
 import grounding
-from grounding.batches import Batch, TextBatch, also_matching
+from grounding.batches import Batch, Packing, Pairing, TextBatch, pack_rows, seats_for
 from grounding.building import build_model
+from grounding.model import JointModel
 from grounding.objectives import objective
-from grounding.objectives.contrastive import clip_loss
-from grounding_encoders.text import load_language_model
+from grounding.ranks import Ranks
+from grounding_encoders import layers, output_layer
+from grounding_encoders.text import MASKABLE_ARCHITECTURES, load_language_model
 from grounding_encoders.tokenization import encode_captions, load_tokenizer
 from grounding_encoders.vision import build_vision_tower
 from helpers import tiny_model, tiny_vision_tower
 
-CPU = torch.device("cpu")
+PACKED, PADDED = Packing(32, 128), Packing(32, 0)
 
 
 @pytest.fixture(scope="module")
@@ -24,62 +28,131 @@ def tokenizer(tmp_path_factory):
     return load_tokenizer(str(tiny_model(tmp_path_factory.mktemp("lm"))))
 
 
-@pytest.fixture
-def model(tokenizer):
-    model = build_model(grounding.load_config().for_run("grounded", 0), tokenizer, 64).eval()
+def joint_model(tokenizer, **overrides):
+    model = build_model(grounding.load_config(overrides=overrides).for_run("grounded", 0), tokenizer, 64).eval()
     for parameter in model.bridge.head.parameters():
         torch.nn.init.normal_(parameter, std=0.2)  # A new head does nothing, and so could hide a leak.
     return model
 
 
-def batch_of(captions):
+@pytest.fixture
+def model(tokenizer):
+    return joint_model(tokenizer)
+
+
+def batch_of(captions, packing=PACKED):
     images = torch.randint(256, (len(captions), 32, 32, 3), generator=torch.Generator().manual_seed(0))
-    return Batch(TextBatch.of(captions, CPU), images, torch.from_numpy(also_matching(range(len(captions)), captions)))
+    seats = seats_for([len(caption) - 1 for caption in captions], torch.as_tensor)
+    return Batch(TextBatch.of(captions, packing, torch.as_tensor), images, seats)
+
+
+def pairing_of(image_ids, captions):
+    return Pairing.of(image_ids, captions, slice(0, len(image_ids)), torch.as_tensor)
 
 
 def losses(model, batch):
     outputs = model(batch)
-    return {name: objective(name)(model, batch, outputs)[name].item() for name in ("blind", "contrastive", "caption")}
+    found = {name: objective(name).losses(model, batch, outputs)[name].item() for name in ("blind", "caption")}
+    return found | {"features": objective("contrastive").features(model, batch, outputs)[1].sum().item()}
 
 
-def test_contrastive_loss_and_gradients_equal_open_clips():
-    torch.manual_seed(0)
-    inputs = [F.normalize(torch.randn(9, 16), dim=-1), F.normalize(torch.randn(9, 16), dim=-1), torch.tensor(14.3)]
-    inputs = [tensor.requires_grad_() for tensor in inputs]
-    ours, theirs = clip_loss(*inputs, torch.zeros(9, 9, dtype=torch.bool)), ClipLoss()(*inputs)
+@pytest.mark.parametrize("name", ["contrastive", "siglip"])
+def test_contrastive_losses_and_gradients_equal_open_clips(tokenizer, name):
+    model = joint_model(tokenizer, losses={"contrastive": 0, name: 1})
+    captions = [[0, 5 + number, 1] for number in range(9)]
+    batch, pairing = batch_of(captions), pairing_of(range(9), [[caption] for caption in captions])
+    outputs = model(batch)
+    ours = objective(name).compare(*objective(name).features(model, batch, outputs), pairing, Ranks())[name]
+    features = model.image_features(outputs.image_tokens), model.text_features(batch.text, outputs.text_states)
+    peer = SigLipLoss() if name == "siglip" else ClipLoss()
+    theirs = peer(*features, model.logit_scale, model.bridge.logit_bias)
     torch.testing.assert_close(ours, theirs)
-    torch.testing.assert_close(torch.autograd.grad(ours, inputs), torch.autograd.grad(theirs, inputs))
+    gradients = (
+        torch.autograd.grad(loss, [*model.parameters()], retain_graph=True, allow_unused=True)
+        for loss in (ours, theirs)
+    )
+    torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-4)
 
 
-def test_pairs_that_share_an_image_or_a_caption_are_not_negatives():
-    features = torch.eye(3)[[0, 0, 1, 1, 2]]
-    matching = torch.from_numpy(also_matching([7, 7, 8, 9, 10], [[1], [2], [3], [3], [4]]))
-    assert matching.nonzero().tolist() == [[0, 1], [1, 0], [2, 3], [3, 2]]
-    assert clip_loss(features, features, torch.tensor(100.0), matching) < 1e-6
+@pytest.mark.parametrize("name", ["contrastive", "siglip"])
+def test_pairs_that_share_an_image_or_a_caption_are_not_negatives(name):
+    def loss(pairing):
+        directions = 2 * torch.eye(3) - 1
+        images, texts = torch.eye(3)[[0, 0, 1, 1, 2]], directions[[0, 0, 1, 1, 2, 2]]
+        return objective(name).compare(100 * images, texts, pairing, Ranks())[name]
+
+    assert loss(pairing_of([7, 7, 8, 9, 10], [[[1]], [[2]], [[3]], [[3]], [[4], [5]]])) < 1e-6
+    assert loss(pairing_of([6, 7, 8, 9, 10], [[[1]], [[2]], [[3]], [[3]], [[4], [5]]])) > 0.1
+    assert loss(pairing_of([7, 7, 8, 9, 10], [[[1]], [[2]], [[3]], [[6]], [[4], [5]]])) > 0.1
 
 
-def test_no_position_sees_the_future_or_another_sample(model):
-    def logits(captions):
+def test_a_batch_with_no_negatives_has_no_loss_and_finite_gradients():
+    images = torch.ones(2, 3, requires_grad=True)
+    loss = objective("contrastive").compare(images, images, pairing_of([7, 7], [[[1]], [[2]]]), Ranks())["contrastive"]
+    assert loss == 0 and not torch.autograd.grad(loss, images)[0].any()
+
+
+@given(st.lists(st.lists(st.integers(0, 9), min_size=1, max_size=40), min_size=1, max_size=30), st.integers(1, 64))
+def test_packing_keeps_every_token_and_ends_rows_level(texts, row_length):
+    text = TextBatch.of(texts, Packing(row_length, 99), torch.as_tensor)
+    assert text.tokens.flatten()[text.places].tolist() == [token for own in texts for token in own]
+    assert text.positions.flatten()[text.places].tolist() == [place for own in texts for place in range(len(own))]
+    assert text.targets.tolist() == [token for own in texts for token in own[1:]]
+    lengths = list(map(len, texts))
+    fills = np.bincount(pack_rows(lengths, row_length)[0], lengths)
+    assert len(set(text.places.tolist())) == sum(lengths) and fills.max() - fills.min() <= max(lengths)
+
+
+def test_no_position_sees_the_future_or_another_sample_of_its_row(model):
+    def states(captions):
         batch = batch_of(captions)
+        assert len(batch.text.tokens) == 1
         outputs = model(batch)
-        return torch.stack(
-            [outputs.blind_logits, model.sighted_logits(batch.text, outputs.text_states, outputs.image_tokens)]
-        )
+        blind = batch.text.predictors(outputs.text_states)
+        return torch.stack([blind, model.sight(blind, outputs.image_tokens, batch.seats)])
 
-    before, after = logits([[0, 5, 6, 7, 8, 1], [0, 9, 1]]), logits([[0, 5, 6, 70, 80, 1], [0, 9, 1]])
+    before, after = states([[0, 5, 6, 7, 8, 1], [0, 9, 1]]), states([[0, 5, 6, 70, 80, 1], [0, 9, 1]])
     moved = (before - after).abs().amax(-1) > 1e-6
     assert moved.tolist() == 2 * [[False, False, False, True, True, False, False]]
 
 
-def test_the_blind_loss_is_the_towers_own_whatever_the_padding(model):
+@pytest.mark.parametrize("model_type", [*sorted(MASKABLE_ARCHITECTURES), "bloom", "gpt_neo", "mamba"])
+def test_the_blind_loss_and_its_gradients_are_the_towers_own(tmp_path, model_type, monkeypatch):
     """Id 0 is both the padding and a real token here, and the end token counts."""
+    monkeypatch.setitem(output_layer.LOGITS_AT_ONCE, "cpu", 2000)
+    sizes = {"gemma2": {"final_logit_softcapping": 2.0}, "granite": {"logits_scaling": 4.0}}
+    sizes |= {"gptj": {"rotary_dim": 4}, "gpt_neo": {"attention_types": [[["global", "local"], 1]], "window_size": 4}}
+    sizes |= {"opt": {"ffn_dim": 48, "word_embed_proj_dim": 16}}
+    lm = load_language_model(str(tiny_model(tmp_path, model_type, **sizes.get(model_type, {}))))
+    captions = [[0, 5, 0, 0, 1], [0, 9, 1], [0, *range(20, 50), 1], [0, *range(60, 85), 1], [0, 7, 8, 1]]
+    model, batch = JointModel(lm, None, None), batch_of(captions, Packing.of(lm))
+    assert len(batch.text.tokens) == (2 if model_type in MASKABLE_ARCHITECTURES else 5)
+    ours = objective("blind").losses(model, batch, model(batch))["blind"]
+    alone = [
+        F.cross_entropy(lm(torch.tensor([c])).logits[0, :-1], torch.tensor(c[1:]), reduction="none") for c in captions
+    ]
+    theirs = torch.cat(alone).mean()
+    torch.testing.assert_close(ours, theirs)
+    gradients = (torch.autograd.grad(3 * loss, [*lm.parameters()]) for loss in (ours, theirs))
+    torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-3)
+
+
+def test_no_loss_depends_on_packing_or_padding(model):
     captions = [[0, 5, 0, 0, 1], [0, 9, 1], [0, *range(20, 40), 1]]
-    alone = [model.text(torch.tensor([c]), labels=torch.tensor([c])).loss.item() for c in captions]
-    batch = batch_of(captions)
-    before = losses(model, batch)
-    assert before["blind"] == pytest.approx(np.average(alone, weights=[len(c) - 1 for c in captions]), abs=1e-5)
-    batch.text.tokens, batch.text.real = F.pad(batch.text.tokens, (0, 9), value=1), F.pad(batch.text.real, (0, 9))
-    assert losses(model, batch) == pytest.approx(before, abs=1e-5)
+    padded = batch_of(captions, PADDED)
+    assert losses(model, batch_of(captions)) == pytest.approx(losses(model, padded), abs=1e-5)
+    before, width = losses(model, padded), padded.text.tokens.shape[1]
+    padded.text.tokens = F.pad(padded.text.tokens, (0, 9), value=1)
+    padded.text.places += padded.text.places // width * 9
+    assert losses(model, padded) == pytest.approx(before, abs=1e-5)
+
+
+def test_captions_that_share_one_pass_of_their_image_lose_the_same(model):
+    captions = [[0, 5, 6, 1], [0, 9, 1], [0, 7, 8, 9, 1]]
+    apart, shared = batch_of(captions), batch_of(captions)
+    apart.images, shared.images = apart.images[[0, 0, 1]], shared.images[:2]
+    shared.seats = seats_for([3 + 2, 4], torch.as_tensor)
+    assert losses(model, shared) == pytest.approx(losses(model, apart), abs=1e-5)
 
 
 def test_images_reach_the_head_and_never_the_tower(model):
@@ -118,6 +191,30 @@ def test_vision_towers_of_each_library_train(library, name, options):
     assert tokens.shape == (3, 5, tower.width) and not tower.text_supervised
     tokens[:, 0].square().sum().backward()
     assert next(parameter for parameter in tower.parameters() if parameter.ndim == 4).grad.abs().sum() > 0
+
+
+@pytest.mark.parametrize(
+    ("library", "name", "options"),
+    [
+        ("timm", "test_vit", {}),
+        ("open_clip", "ViT-S-32-alt", {"vision_cfg": {"layers": 1, "width": 64, "patch_size": 16, "image_size": 64}}),
+        ("transformers", None, {"model_type": "vit", "hidden_size": 24, "num_hidden_layers": 1, "image_size": 64}),
+    ],
+)
+def test_patches_are_dropped_in_training_only(library, name, options):
+    tower, pixels = build_vision_tower(library, name, False, 64, options, None), torch.rand(3, 64, 64, 3)
+    layers.drop_patches(tower, 0.5, lambda: tower(pixels))
+    assert tower.eval()(pixels).shape[1] - tower.train()(pixels).shape[1] == 8
+
+
+def test_a_convolutional_tower_cannot_drop_patches_and_its_frozen_layers_keep_their_statistics():
+    tower, pixels = build_vision_tower("timm", "test_resnet", False, 64, {}, None), torch.rand(3, 64, 64, 3)
+    layers.freeze_first(tower, 2, lambda: tower(pixels))
+    layers.hold_frozen_statistics(tower.train())
+    tower(pixels)
+    assert [getattr(tower.network, f"layer{n}")[0].bn1.num_batches_tracked.item() for n in (1, 2, 3, 4)] == [0, 0, 1, 1]
+    with pytest.raises(grounding.UsageError, match="cannot drop patches"):
+        layers.drop_patches(tower, 0.5, lambda: tower(pixels))
 
 
 def test_missing_open_clip_weights_are_an_error():

@@ -19,7 +19,7 @@ def shards_of(folder, sizes, first=0):
 
 
 def numbers(drawn):
-    return [int(pair.caption.split()[1]) for pair in drawn]
+    return [int(pair.captions[0].split()[1]) for pair in drawn]
 
 
 @given(st.integers(1, 3000), st.integers(0, 2**60))
@@ -81,4 +81,11 @@ def test_weighted_sources(tmp_path):
 
 def test_an_image_goes_through_all_its_captions(tmp_path):
     shards = open_shards([str(write_tar(tmp_path / "s.tar", [("a.jpg", picture()), ("a.txt", "x\ny\nz")]))])
-    assert sorted(pair.caption for pair in Mixture([shards], [1], 0, False).pairs(0, 3)) == ["x", "y", "z"]
+    assert sorted(pair.captions[0] for pair in Mixture([shards], [1], 0, False).pairs(0, 3)) == ["x", "y", "z"]
+
+
+def test_an_image_brings_several_captions_in_turn_and_none_twice(tmp_path):
+    members = [("a.png", picture(0, format="PNG")), ("a.json", '{"captions": ["v", "w", "x", "y"]}')]
+    mixture = Mixture([open_shards([str(write_tar(tmp_path / "s.tar", members + pairs([1])))])], [1], 0, False, 2)
+    drawn = sorted(caption for pair in mixture.pairs(0, 4) for caption in pair.captions)
+    assert drawn == ["caption 1", "caption 1", "v", "w", "x", "y"]

@@ -8,11 +8,11 @@ from hypothesis import strategies as st
 
 from grounding import GroundingError
 from grounding_encoders.hardware import use_onednn
-from grounding_encoders.text import load_language_model
+from grounding_encoders.text import MASKABLE_ARCHITECTURES, load_language_model
 from grounding_encoders.tokenization import load_tokenizer
 from grounding_eval import scoring
 from grounding_eval.prefix_tree import grow_trees
-from grounding_eval.scoring import TREE_ARCHITECTURES, LanguageModelScorer
+from grounding_eval.scoring import LanguageModelScorer
 from helpers import tiny_model
 
 SETTINGS = {
@@ -58,13 +58,13 @@ def logprobs(scorer, asked):
     return [score.logprob for score in scorer.score(asked)]
 
 
-@pytest.mark.parametrize("model_type", [*sorted(TREE_ARCHITECTURES), "bloom", "falcon", "gpt_neo", "mamba"])
+@pytest.mark.parametrize("model_type", [*sorted(MASKABLE_ARCHITECTURES), "bloom", "falcon", "gpt_neo", "mamba"])
 def test_every_architecture_scores_as_its_own_forward_pass(tmp_path, model_type):
     lm, tokenizer = load(tmp_path, model_type, **SETTINGS.get(model_type, {}))
     scorer, asked = LanguageModelScorer(lm, tokenizer), requests()
     expected = [by_definition(lm, tokenizer.encode(a), tokenizer.encode(b, add_special_tokens=False)) for a, b in asked]
     assert logprobs(scorer, asked) == pytest.approx(expected, abs=2e-4)
-    assert (scorer.settings()["path"] == "prefix tree") == (model_type in TREE_ARCHITECTURES)
+    assert (scorer.settings()["path"] == "prefix tree") == (model_type in MASKABLE_ARCHITECTURES)
 
 
 def test_long_context_rotary_scaling_starts_where_it_would_alone(tmp_path):

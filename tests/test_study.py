@@ -14,9 +14,9 @@ from grounding.config_files import shipped_configs
 from grounding_datasets.shards import open_shards
 from grounding_datasets.world import PROPERTIES, World
 from grounding_eval.tasks import load_tasks
-from helpers import SMALL_WORLD, find, pairs, read_rows, write_tar
+from helpers import SMALL_WORLD, as_options, find, pairs, read_rows, write_tar
 
-SETTINGS = [part for key, value in SMALL_WORLD.items() for part in ("--set", f"{key}={json.dumps(value)}")]
+SETTINGS = as_options(SMALL_WORLD)
 
 
 def snapshot(folder):
@@ -121,6 +121,9 @@ def test_changed_data_and_other_peoples_folders_are_refused(tmp_path):
         ("data.train=no/such-{0..3}.tar", 1, "such-0.tar"),
         ("data.train=${NO_SUCH_VARIABLE}/x", 2, "NO_SUCH_VARIABLE"),
         ("data.max_caption_tokens=999", 2, "reads 128 tokens"),
+        ("losses.siglip=1", 2, "set losses.contrastive to 0"),
+        ("train.accumulate=33", 2, "cannot exceed"),
+        ("train.frozen_text_layers=2", 2, "a tower that has 1"),
         ("device=cuda:99", 2, "no device"),
     ],
 )

@@ -1,5 +1,6 @@
 import math
 import random
+import signal
 
 import pytest
 import torch
@@ -10,17 +11,18 @@ from grounding.feeding import Feeder
 from grounding.model import JointModel
 from grounding.preparation import prepare
 from grounding.trainer import Trainer
-from helpers import SMALL_WORLD, pairs, picture, read_rows, tiny_model, tiny_vision_tower, write_rows, write_tar
-
-DROPOUT = {f"model.text.config.{name}_pdrop": 0.1 for name in ("embd", "attn", "resid")}
-DROPOUT["model.vision.options.hidden_dropout_prob"] = 0.1
-ONE_TASK = SMALL_WORLD | {"eval.tasks": ["world_color"]}
-
-
-def stored(run):
-    return [
-        (run / name).read_bytes() for name in ("model/model.safetensors", "model/sight.safetensors", "scores.jsonl")
-    ]
+from helpers import (
+    DROPOUT,
+    ONE_TASK,
+    pairs,
+    picture,
+    read_rows,
+    stored,
+    tiny_model,
+    tiny_vision_tower,
+    write_rows,
+    write_tar,
+)
 
 
 @pytest.fixture
@@ -45,13 +47,13 @@ def test_arms_of_a_seed_read_identical_tokens_under_identical_dropout(pretrained
 
     def spy(model, batch):
         outputs = forward(model, batch)
-        seen.append((batch.text.tokens.tolist(), batch.passages.tokens.tolist(), outputs.passage_logits.tolist()))
+        seen.append((batch.text.tokens.tolist(), batch.passages.tokens.tolist(), outputs.passage_states.tolist()))
         return outputs
 
     monkeypatch.setattr(JointModel, "forward", spy)
     report = grounding.run_study(out=tmp_path / "out", overrides=pretrained | {"seeds": [0, 1]})
     text, shuffled, grounded, other_seed = (seen[start : start + 3] for start in range(0, 12, 3))
-    assert text[0] == shuffled[0] == grounded[0]  # The logits too, until the weights part.
+    assert text[0] == shuffled[0] == grounded[0]  # The states too, until the weights part.
     assert [step[:2] for step in text] == [step[:2] for step in shuffled] == [step[:2] for step in grounded]
     assert text[0][0] != other_seed[0][0] and text[1][2] != grounded[1][2]
     assert list(report["arms"]) == ["base", "text", "shuffled", "grounded"]
@@ -96,21 +98,21 @@ def test_a_fine_tuned_tower_gives_the_same_run_with_and_without_the_pixel_cache(
 
 
 def test_a_run_stopped_twice_equals_an_unbroken_one_and_another_seed_does_not(tmp_path, monkeypatch):
-    overrides = ONE_TASK | DROPOUT | {"train.checkpoint_every": 1, "train.batch_size": 100, "train.log_every": 1}
+    overrides = ONE_TASK | DROPOUT | {"train.batch_size": 100, "train.log_every": 1}
     grounding.train(None, out=tmp_path / "whole", overrides=overrides)
     grounding.train(None, out=tmp_path / "other", overrides=overrides | {"seeds": [1]})
-    steps, stops, take_step = [], [3, 5], Trainer.take_step  # The second stop is in the second epoch.
+    steps, take_step = [], Trainer.take_step
+    stops = {3: signal.SIGINT, 5: signal.SIGTERM}  # The second is in the second epoch.
 
-    def stopping(trainer, step, batch):
-        if stops and step == stops[0]:
-            stops.pop(0)
-            raise KeyboardInterrupt
-        steps.append(step)
-        return take_step(trainer, step, batch)
+    def stopping(trainer, step):
+        steps.append(trainer.progress.step)
+        if len(steps) in stops:
+            signal.raise_signal(stops[len(steps)])
+        return take_step(trainer, step)
 
     monkeypatch.setattr(Trainer, "take_step", stopping)
-    for _ in range(2):
-        with pytest.raises(KeyboardInterrupt):
+    for stop in (KeyboardInterrupt, SystemExit):
+        with pytest.raises(stop):
             grounding.train(None, out=tmp_path / "broken", overrides=overrides)
     grounding.train(None, out=tmp_path / "broken", overrides=overrides)
     assert steps == list(range(7)) and stored(tmp_path / "broken") == stored(tmp_path / "whole")
@@ -124,14 +126,14 @@ def test_a_run_stopped_twice_equals_an_unbroken_one_and_another_seed_does_not(tm
 def test_a_nan_loss_stops_the_run_and_keeps_the_last_good_checkpoint(tmp_path, monkeypatch):
     from safetensors.torch import load_file
 
-    make = Feeder.batch
+    make = Feeder.step
 
-    def poisoned(feeder, step):
-        batch, digest = make(feeder, step)
-        batch.images = batch.images * (torch.nan if step == 2 else 1)
-        return batch, digest
+    def poisoned(feeder, number):
+        step = make(feeder, number)
+        step.parts[0].images = step.parts[0].images * (torch.nan if number == 2 else 1)
+        return step
 
-    monkeypatch.setattr(Feeder, "batch", poisoned)
+    monkeypatch.setattr(Feeder, "step", poisoned)
     with pytest.raises(GroundingError, match="diverged"):
         grounding.train(None, out=tmp_path, overrides=ONE_TASK | {"train.checkpoint_every": 2})
     assert all(tensor.isfinite().all() for tensor in load_file(tmp_path / "checkpoint.safetensors").values())
@@ -162,3 +164,43 @@ def test_a_config_may_name_anything_that_pack_takes(tmp_path):
     assert samples() == [picture(0), picture(1)]
     (tmp_path / "1.jpg").write_bytes(picture(2))
     assert samples() == [picture(0), picture(2)]
+
+
+def test_frozen_layers_stay_and_each_part_has_its_rate(pretrained, tmp_path):
+    from safetensors.torch import load_file
+
+    def moved(run, **changes):
+        settings = {"model.vision.mode": "finetune", "train.steps": 1, "train.weight_decay": 0, "train.warmup": 0}
+        grounding.train(None, out=tmp_path / run, overrides=pretrained | settings | changes)
+        before = load_file(tmp_path / "lm/model.safetensors")
+        before |= {f"vision.network.{k}": v for k, v in load_file(tmp_path / "vision/model.safetensors").items()}
+        after = load_file(tmp_path / run / "model/model.safetensors") | load_file(
+            tmp_path / run / "model/sight.safetensors"
+        )
+        names = ["transformer.wte.weight", *(f"transformer.h.{n}.mlp.c_fc.weight" for n in (0, 1))]
+        names += ["vision.network.encoder.layer.0.norm1.weight", "vision.network.layernorm.weight"]
+        return [(after[name] - before[name]).abs().max().item() for name in names]
+
+    # Adam's first step moves a weight by its rate.
+    rates = {"train.embedding_lr": 0.03, "train.lr": 0.02, "train.vision_lr": 0.01}
+    assert moved("all", **rates) == pytest.approx([0.03, 0.02, 0.02, 0.01, 0.01], rel=0.02)
+    frozen = {"train.frozen_text_layers": 1, "train.frozen_vision_layers": 1}
+    assert moved("frozen", **rates, **frozen) == pytest.approx([0, 0, 0.02, 0, 0.01], rel=0.02)
+
+
+def test_trackers_get_the_rows_of_the_log(tmp_path, monkeypatch):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    monkeypatch.setenv("WANDB_MODE", "offline")
+    monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
+    for name in ("CACHE", "CONFIG", "DATA"):
+        monkeypatch.setenv(f"WANDB_{name}_DIR", str(tmp_path / "wandb-home"))
+    grounding.train(None, out=tmp_path / "run", overrides=ONE_TASK | {"train.trackers": ["tensorboard", "wandb"]})
+    rows, events = (
+        read_rows(tmp_path / "run/metrics.jsonl"),
+        EventAccumulator(str(tmp_path / "run/tensorboard")).Reload(),
+    )
+    assert [(event.step, event.value) for event in events.Scalars("loss")] == [(r["step"], r["loss"]) for r in rows]
+    (record,) = (tmp_path / "run/wandb").glob("offline-*/*.wandb")
+    assert repr(rows[-1]["loss"]).encode() in record.read_bytes()
+    assert rows[-1]["flops_per_second"] > 0 and rows[-1]["data_wait_seconds"] > 0 and "validation_no_image" in rows[-1]

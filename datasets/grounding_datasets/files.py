@@ -23,6 +23,11 @@ _warn_once = cache(log.warning)
 StrPath = str | os.PathLike[str]
 
 
+def log_to_stderr(level: int) -> None:
+    log.setLevel(level)
+    log.handlers, log.propagate = [logging.StreamHandler()], False
+
+
 def as_strings(paths: Iterable[StrPath] | StrPath) -> list[str]:
     """One path or several, as a list."""
     return [os.fspath(paths)] if isinstance(paths, str | os.PathLike) else [os.fspath(path) for path in paths]

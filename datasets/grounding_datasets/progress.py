@@ -35,6 +35,11 @@ def core_count() -> int:
     return joblib.cpu_count()  # Unlike os.cpu_count, it respects affinity and container quotas.
 
 
+def launched_rank() -> tuple[int, int]:
+    """This process's number among those that torchrun started, and their count."""
+    return (int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])) if "LOCAL_RANK" in os.environ else (0, 1)
+
+
 def in_processes(function: Callable[..., T], jobs: Sequence[tuple[Any, ...]], workers: int) -> Iterator[T]:
     """`function(*job)` for each job, in order. Callers need no `__main__` guard."""
     if min(workers, len(jobs)) <= 1:

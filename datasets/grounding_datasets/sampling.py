@@ -76,14 +76,15 @@ def source_counts(total: int, weights: Sequence[float]) -> list[int]:
 
 @dataclass(frozen=True)
 class Pair:
-    caption: str
+    captions: list[str]
     image: tuple[Shard, int]
 
 
 class SourceOrder:
     """One source's endless stream. Each epoch holds every sample once, with the next of its captions."""
 
-    def __init__(self, source: Shards, seed: int, shuffle_images: bool) -> None:
+    def __init__(self, source: Shards, seed: int, shuffle_images: bool, captions_each: int) -> None:
+        self.captions_each = captions_each
         self.size, self.seed, self.shuffle_images = len(source), seed, shuffle_images
         shards = [shard for shard in source.shards if len(shard)]
         count = -(-len(shards) // COPIED_SHARDS_PER_BLOCK) if any(shard.file.copied for shard in shards) else 1
@@ -110,17 +111,25 @@ class SourceOrder:
             pictured = permute((permute(samples, len(block), key, inverse=True) + 1) % len(block), len(block), key)
         turns = _scramble(samples, stream_seed(self.seed, "caption", number)).tolist()
         for (shard, row), image, turn in zip(block.locate(samples), block.locate(pictured), turns, strict=True):
-            captions = shard.captions(row)
-            yield Pair(captions[(turn + epoch) % len(captions)], image)
+            captions, first = shard.captions(row), turn + epoch * self.captions_each
+            count = min(self.captions_each, len(captions))
+            yield Pair([captions[(first + later) % len(captions)] for later in range(count)], image)
 
 
 class Mixture:
     """Several sources, interleaved in proportion to their weights."""
 
-    def __init__(self, sources: Sequence[Shards], weights: Sequence[float], seed: int, shuffle_images: bool) -> None:
+    def __init__(
+        self,
+        sources: Sequence[Shards],
+        weights: Sequence[float],
+        seed: int,
+        shuffle_images: bool,
+        captions_each: int = 1,
+    ) -> None:
         self.weights = weights
         self.orders = [
-            SourceOrder(source, stream_seed(seed, "source", number), shuffle_images)
+            SourceOrder(source, stream_seed(seed, "source", number), shuffle_images, captions_each)
             for number, source in enumerate(sources)
         ]
 

@@ -81,6 +81,13 @@ class Shards:
         """At most `count` samples, evenly spaced, because shards may be sorted by class."""
         return self.locate(np.linspace(0, len(self) - 1, min(count, len(self))).round().astype(int))
 
+    def pictures(self, most: int | None = None) -> tuple[list[tuple[Shard, int]], list[list[str]]]:
+        """Each distinct image with all its captions, even where the shards give it a sample for each."""
+        pictures: dict[int, tuple[tuple[Shard, int], list[str]]] = {}
+        for shard, row in self.spread(most or len(self)):
+            pictures.setdefault(shard.image_ids[row], ((shard, row), []))[1].extend(shard.captions(row))
+        return [image for image, _ in pictures.values()], [captions for _, captions in pictures.values()]
+
     def all_captions(self) -> Iterator[str]:
         for shard in self.shards:
             yield from shard.table["captions"].flatten().to_pylist()

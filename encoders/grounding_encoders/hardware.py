@@ -1,10 +1,13 @@
 """Every choice that depends on the machine."""
 
+import ctypes
+import platform
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
@@ -27,11 +30,35 @@ def device_name(device: torch.device) -> str:
     return torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
 
 
-def training_dtype(device: torch.device, precision: str) -> torch.dtype:
+def training_dtype(lm: Any, precision: str) -> torch.dtype:
     if precision == "auto":
-        native = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
-        precision = "bf16" if native else "fp32"
+        precision = "bf16" if _bf16_is_faster(lm.device, lm.get_output_embeddings().in_features) else "fp32"
     return torch.bfloat16 if precision == "bf16" else torch.float32
+
+
+def _bf16_is_faster(device: torch.device, width: int) -> bool:
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    # On a CPU, narrow layers spend more on the casts than they save in the products.
+    return device.type == "cpu" and width >= 256 and bool(torch.cpu.get_capabilities().get("avx512_bf16"))
+
+
+def send(values: np.ndarray | Tensor, device: torch.device) -> Tensor:
+    """To the device, without waiting for the work that it has queued."""
+    tensor = torch.as_tensor(values)
+    if device.type != "cuda":
+        return tensor.to(device)
+    with torch.cuda.device(device):
+        return tensor.pin_memory().to(device, non_blocking=True)
+
+
+@cache
+def keep_freed_memory() -> None:
+    """glibc returns every large freed block to the kernel, which must then zero its pages again at each step."""
+    if platform.libc_ver()[0] == "glibc":
+        libc, trim_threshold, mmap_max = ctypes.CDLL(None), -1, -4
+        libc.mallopt(mmap_max, 0)
+        libc.mallopt(trim_threshold, 2**31 - 1)
 
 
 def autocast(device: torch.device, dtype: torch.dtype) -> AbstractContextManager[Any]:

@@ -1,7 +1,16 @@
 """The image-conditioned head: the only place where text states meet image tokens."""
 
+from typing import NamedTuple
+
 import torch.nn.functional as F
 from torch import Tensor, nn
+
+
+class Seats(NamedTuple):
+    """Which image each text state looks at. States sit in an [images, most] grid during attention alone."""
+
+    numbers: Tensor  # [states]
+    most: int
 
 
 class CrossAttentionBlock(nn.Module):
@@ -19,12 +28,16 @@ class CrossAttentionBlock(nn.Module):
         for parameter in (*self.attended.parameters(), *self.contract.parameters()):
             nn.init.zeros_(parameter)
 
-    def forward(self, text: Tensor, image: Tensor) -> Tensor:  # [n, length, text_width], [n, tokens, image_width]
+    def forward(self, text: Tensor, image: Tensor, seats: Seats, kept: dict[nn.Module, Tensor] | None) -> Tensor:
+        keys_and_values = self.key_value(image) if kept is None else kept[self]
+        queries = self.query(text)
+        seated = queries.new_zeros(len(image) * seats.most, queries.shape[1]).index_copy(0, seats.numbers, queries)
         query, key, value = (
             part.unflatten(-1, (self.heads, -1)).transpose(1, 2)
-            for part in (self.query(text), *self.key_value(image).chunk(2, dim=-1))
+            for part in (seated.unflatten(0, (-1, seats.most)), *keys_and_values.chunk(2, dim=-1))
         )
-        text = text + self.attended(F.scaled_dot_product_attention(query, key, value).transpose(1, 2).flatten(2))
+        seen = F.scaled_dot_product_attention(query, key, value).transpose(1, 2).reshape(seated.shape)
+        text = text + self.attended(seen.index_select(0, seats.numbers))
         return text + self.contract(self.expand(text))
 
 
@@ -36,8 +49,14 @@ class SightedHead(nn.Module):
         self.image_norm = nn.LayerNorm(image_width)
         self.blocks = nn.ModuleList(CrossAttentionBlock(text_width, image_width, width, heads) for _ in range(layers))
 
-    def forward(self, text: Tensor, image: Tensor) -> Tensor:
-        sighted, image = text, self.image_norm(image)
+    def keys_and_values(self, image: Tensor) -> dict[nn.Module, Tensor]:
+        """To give as `kept` when the same images are looked at again and again."""
+        image = self.image_norm(image)
+        return {block: block.get_submodule("key_value")(image) for block in self.blocks}
+
+    def forward(self, text: Tensor, image: Tensor, seats: Seats, kept: dict[nn.Module, Tensor] | None = None) -> Tensor:
+        """`text` is [states, text width] and `image` is [images, tokens, image width]."""
+        sighted, image = text, self.image_norm(image) if kept is None else image
         for block in self.blocks:
-            sighted = block(sighted, image)
+            sighted = block(sighted, image, seats, kept)
         return sighted - text

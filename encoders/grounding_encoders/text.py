@@ -11,6 +11,12 @@ from grounding_encoders.hub import build_config, load_pretrained, loading
 from grounding_encoders.tokenization import start_token
 
 DEFAULT_WINDOW = 2048
+# Architectures that take positions from `position_ids` and attention from the mask alone, so that texts can share a
+# row. The tests hold each to the plain path, which all others take, such as ALiBi, state-space and GPT-Neo models.
+MASKABLE_ARCHITECTURES = frozenset(
+    "cohere gemma gemma2 gemma3_text gpt2 gpt_neox gptj granite llama mistral mixtral olmo olmo2 opt phi phi3 qwen2 "  # noqa: SIM905
+    "qwen3 smollm3 stablelm starcoder2".split()
+)
 
 
 def load_language_model(name: str) -> Any:
@@ -46,6 +52,23 @@ def context_window(lm: Any) -> int:
     config = lm.config.get_text_config()
     sizes = (getattr(config, key, None) for key in ("max_position_embeddings", "n_positions", "max_seq_len", "n_ctx"))
     return next((size for size in sizes if size and size > 0), DEFAULT_WINDOW)
+
+
+def longest_maskable(lm: Any) -> int:
+    """The longest text that is read exactly when it shares a row under a mask of ours; 0 if there is none."""
+    config = lm.config
+    if config.model_type not in MASKABLE_ARCHITECTURES or config._attn_implementation not in ("sdpa", "eager"):
+        return 0
+    # Our mask replaces a sliding window, and long-context rotary schemes switch on with the longest sequence in a pass.
+    rotary = getattr(config, "rope_parameters", None) or {}
+    switch = rotary.get("original_max_position_embeddings") if rotary.get("rope_type") == "longrope" else None
+    return min(filter(None, [context_window(lm), getattr(config, "sliding_window", None), switch]))
+
+
+def hidden_states(lm: Any, **inputs: Tensor) -> Tensor:
+    """[rows, length, width]: what the output layer would read. No logits are computed."""
+    nowhere = inputs["input_ids"].new_zeros(0)
+    return read_and_predict(lm, (nowhere, nowhere), **inputs)[0]
 
 
 def read_and_predict(lm: Any, where: tuple[Tensor, Tensor], **inputs: Tensor) -> tuple[Tensor, Tensor]:

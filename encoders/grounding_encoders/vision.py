@@ -120,11 +120,13 @@ def _from_open_clip(name: str | None, pretrained: bool, size: int | None, option
     # open_clip only warns when it finds no weights.
     weights = {"load_weights": pretrained, "require_pretrained": pretrained, "pretrained_text": False}
     network = open_clip.create_model(str(name), force_image_size=size, **weights, **options).visual
+    layout = {"output_fmt": "NLC"} if hasattr(network, "transformer") else {}  # Dropped patches leave no grid.
 
     def run(network: Any, pixels: Tensor) -> tuple[Tensor, Tensor]:
-        output = network.forward_intermediates(pixels, indices=1, normalize_intermediates=True)
+        output = network.forward_intermediates(pixels, indices=1, normalize_intermediates=True, **layout)
         pooled = output["image_features"]
-        patches = output["image_intermediates"][0].flatten(2).transpose(1, 2)
+        patches = output["image_intermediates"][0]
+        patches = patches.flatten(2).transpose(1, 2) if patches.ndim == 4 else patches
         # The joint-space summary is narrower than the patches; zeros make them one tensor and lose nothing.
         width = max(pooled.shape[-1], patches.shape[-1])
         pooled, patches = (nn.functional.pad(part, (0, width - part.shape[-1])) for part in (pooled, patches))

@@ -10,17 +10,11 @@ from torch import Tensor
 
 from grounding_datasets.errors import GroundingError
 from grounding_datasets.progress import bar, chunks
-from grounding_encoders.text import context_window, read_and_predict
+from grounding_encoders.text import context_window, longest_maskable, read_and_predict
 from grounding_encoders.tokenization import encode_plain, start_token
 from grounding_eval.prefix_tree import Tokens, Tree, grow_trees
 from grounding_eval.questions import Request, Score
 
-# Architectures that take positions from `position_ids` and attention from the mask alone. The tests hold each to the
-# plain path. All others, such as ALiBi, state-space and GPT-Neo models, take the plain path.
-TREE_ARCHITECTURES = frozenset(
-    "cohere gemma gemma2 gemma3_text gpt2 gpt_neox gptj granite llama mistral mixtral olmo olmo2 opt phi phi3 qwen2 "  # noqa: SIM905
-    "qwen3 smollm3 stablelm starcoder2".split()
-)
 TREE_SIZE = 384  # Larger trees feed the matrix products better, and pay for it in attention.
 TOKENS_PER_PASS = {"cpu": 512, "mps": 2048, "cuda": 8192}
 
@@ -32,24 +26,13 @@ class Window(NamedTuple):
     targets: Tokens
 
 
-def longest_tree_path(lm: Any) -> int:
-    """The longest sequence that a tree scores exactly; 0 if there is none."""
-    config = lm.config
-    if config.model_type not in TREE_ARCHITECTURES or config._attn_implementation not in ("sdpa", "eager"):
-        return 0
-    # Our mask replaces a sliding window, and long-context rotary schemes switch on with the longest sequence in a pass.
-    rotary = getattr(config, "rope_parameters", None) or {}
-    switch = rotary.get("original_max_position_embeddings") if rotary.get("rope_type") == "longrope" else None
-    return min(filter(None, [context_window(lm), getattr(config, "sliding_window", None), switch]))
-
-
 class LanguageModelScorer:
     """With `plain`, each sequence goes through the model alone and whole: the oracle for the fast path."""
 
     def __init__(self, lm: Any, tokenizer: Any, plain: bool = False, tokens_per_pass: int | None = None) -> None:
         self.lm, self.tokenizer = lm.eval(), tokenizer
         self.window = context_window(lm)
-        self.tree_limit = 0 if plain else longest_tree_path(lm)
+        self.tree_limit = 0 if plain else longest_maskable(lm)
         self.tokens_per_pass = tokens_per_pass or TOKENS_PER_PASS[lm.device.type]
         self.start = start_token(tokenizer)
         self.adds_start = tokenizer("a")["input_ids"][0] == self.start

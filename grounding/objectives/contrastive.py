@@ -1,23 +1,29 @@
-"""CLIP's loss: each image picks its caption among the batch's, and each caption its image."""
+"""CLIP's loss: each image picks its caption among the step's, and each caption its image."""
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from grounding.batches import Batch
+from grounding.batches import Batch, Pairing
 from grounding.model import JointModel, Outputs
+from grounding.ranks import Ranks
+
+NEVER = -1e9  # the logit of what is no candidate
 
 
-def losses(model: JointModel, batch: Batch, outputs: Outputs) -> dict[str, Tensor]:
-    image_features = model.image_features(outputs.image_tokens)
-    text_features = model.text_features(batch.text, outputs.text_states)
-    return {"contrastive": clip_loss(image_features, text_features, model.logit_scale, batch.also_matching)}
+def features(model: JointModel, batch: Batch, outputs: Outputs) -> tuple[Tensor, Tensor]:
+    """The scale is folded in, so that its gradient is counted once however the step is split."""
+    images = model.image_features(outputs.image_tokens) * model.logit_scale
+    return images, model.text_features(batch.text, outputs.text_states)
 
 
-def clip_loss(image_features: Tensor, text_features: Tensor, logit_scale: Tensor, also_matching: Tensor) -> Tensor:
-    """`also_matching` marks the [image, caption] pairs off the diagonal that are right too, and so no negatives."""
-    with torch.autocast(image_features.device.type, enabled=False):
-        logits = logit_scale * image_features.float() @ text_features.float().T
-    logits = logits.masked_fill(also_matching, -torch.inf)
-    diagonal = torch.arange(len(logits), device=logits.device)
-    return (F.cross_entropy(logits, diagonal) + F.cross_entropy(logits.T, diagonal)) / 2
+def compare(images: Tensor, texts: Tensor, pairing: Pairing, ranks: Ranks) -> dict[str, Tensor]:
+    """Each right pair competes with the wrong ones alone, and never with another right one."""
+    all_images = ranks.gather(images, pairing.own_images, len(pairing.image_ids))
+    all_texts = ranks.gather(texts, pairing.own_captions, len(pairing.caption_ids))
+    owners = pairing.own_image_of
+    right = (images.index_select(0, owners) * texts).sum(1)
+    wrong_texts = (images @ all_texts.T).masked_fill(pairing.matching(images=pairing.own_images), NEVER)
+    wrong_images = (all_images @ texts.T).masked_fill(pairing.matching(captions=pairing.own_captions), NEVER)
+    rivals = wrong_texts.logsumexp(1).index_select(0, owners), wrong_images.logsumexp(0)
+    loss = F.softplus(rivals[0] - right) + F.softplus(rivals[1] - right)
+    return {"contrastive": loss.sum() / (2 * len(all_texts))}

@@ -1,0 +1,80 @@
+"""What can be done to any tower's stack of blocks: freezing, recomputing, compiling and dropping patches."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from grounding_datasets.errors import UsageError, reason
+
+
+def blocks_of(network: nn.Module) -> list[nn.Module]:
+    """The members, in order, of its outermost lists of like modules."""
+    members = list(network.children())
+    alike = len({type(member) for member in members}) == 1 and all(list(member.children()) for member in members)
+    if isinstance(network, nn.ModuleList | nn.Sequential) and alike:
+        return members
+    return [block for member in members for block in blocks_of(member)]
+
+
+def freeze_first(network: nn.Module, count: int, run: Callable[[], object]) -> None:
+    """Freeze `count` blocks and all that feeds them. That is found from the graph of `run`, as names differ."""
+    blocks, outputs = blocks_of(network), []
+    if count > len(blocks):
+        raise UsageError(f"Cannot freeze {count} layers of a tower that has {len(blocks)}. Freeze fewer.")
+    with blocks[count - 1].register_forward_hook(lambda _, __, output: outputs.append(output)):
+        run()
+    output = outputs[0] if isinstance(outputs[0], Tensor) else outputs[0][0]
+    parameters = [parameter for parameter in network.parameters() if parameter.requires_grad]
+    gradients = torch.autograd.grad(output.sum(), parameters, allow_unused=True)
+    for parameter, gradient in zip(parameters, gradients, strict=True):
+        parameter.requires_grad_(gradient is None)
+    for block in blocks[:count]:
+        block.requires_grad_(False)
+
+
+def hold_frozen_statistics(network: nn.Module) -> None:
+    for module in network.modules():
+        if isinstance(module, nn.BatchNorm2d) and module.affine and not module.weight.requires_grad:
+            module.eval()
+
+
+def rerun_in_backward(network: nn.Module) -> None:
+    for block in blocks_of(network):
+        block.forward = partial(checkpoint, block.forward, use_reentrant=False)
+
+
+def compile_blocks(network: nn.Module) -> None:
+    """Blocks of one kind share their compiled code, so depth costs no compiling time."""
+    for block in blocks_of(network):
+        block.compile(dynamic=True)
+
+
+def drop_patches(network: nn.Module, share: float, run: Callable[[], object]) -> None:
+    """In training, the first block gets a random part of each image's patches, which carry their positions already."""
+
+    def keep_some(block: nn.Module, arguments: tuple[Any, ...]) -> tuple[Any, ...] | None:
+        if not block.training:
+            return None
+        tokens, *others = arguments
+        count, length, width = tokens.shape
+        leading = length - int(length**0.5) ** 2  # class and register tokens
+        order = torch.rand(count, length, device=tokens.device)
+        order[:, :leading] = torch.arange(-leading, 0, device=tokens.device)
+        kept = order.argsort(1)[:, : leading + max(1, round((length - leading) * (1 - share)))]
+        return tokens.gather(1, kept.unsqueeze(-1).expand(-1, -1, width)), *others
+
+    try:
+        blocks_of(network)[0].register_forward_pre_hook(keep_some)
+        with torch.no_grad():
+            network.train()
+            run()
+    except (ValueError, RuntimeError, IndexError, AssertionError) as error:
+        raise UsageError(
+            f"This vision tower cannot drop patches ({reason(error)}). Use a plain ViT, or set train.patch_dropout=0."
+        ) from error
+    finally:
+        network.eval()

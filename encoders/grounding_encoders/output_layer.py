@@ -1,0 +1,94 @@
+"""A language model's last step, from hidden states to a loss, without ever holding all the logits."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from grounding_datasets.errors import GroundingError
+from grounding_encoders.text import read_and_predict
+
+LOGITS_AT_ONCE = {"cpu": 2**23, "mps": 2**25, "cuda": 2**27}
+_CAP_KEYS = ("final_logit_softcapping", "logits_soft_cap", "output_logit_soft_cap")
+
+
+class OutputLayer:
+    """A linear layer, which some models follow with a scale and a soft cap. Checked against the model's own logits."""
+
+    def __init__(self, lm: Any) -> None:
+        self.linear = lm.get_output_embeddings()
+        config = lm.config.get_text_config()
+        self.cap: float | None = next(filter(None, (getattr(config, key, None) for key in _CAP_KEYS)), None)
+        self.scale = 1.0
+        first = torch.zeros(1, dtype=torch.long, device=lm.device)
+        with torch.no_grad():
+            states, own = read_and_predict(lm, (first, first), input_ids=torch.tensor([[1, 2]], device=lm.device))
+            raw, uncapped = self.linear(states[0, :1]), self.cap * (own / self.cap).atanh() if self.cap else own
+            scale = (uncapped / raw).nanmedian().item()
+            self.scale = 1.0 if math.isclose(scale, 1, rel_tol=1e-4) else scale
+            if not torch.allclose(self.finish(raw), own, atol=1e-3 * own.abs().max().item()):
+                raise GroundingError(
+                    f"{type(lm).__name__} changes its logits in a way that training cannot follow. Use another tower."
+                )
+
+    def finish(self, raw: Tensor) -> Tensor:
+        logits = raw if self.scale == 1 else raw * self.scale
+        return self.cap * (logits / self.cap).tanh() if self.cap else logits
+
+    def logits(self, states: Tensor) -> Tensor:
+        return self.finish(self.linear(states))
+
+    def summed_loss(self, states: Tensor, targets: Tensor) -> Tensor:
+        """The cross-entropy of [tokens] targets, given [tokens, width] states."""
+        inputs = states, self.linear.weight, self.linear.bias
+        wanted = [torch.is_grad_enabled() and tensor is not None and tensor.requires_grad for tensor in inputs]
+        return _CrossEntropy.apply(*inputs, targets, self, wanted)
+
+
+class _CrossEntropy(torch.autograd.Function):
+    """The gradients are worked out while each chunk of logits is at hand, so that none is kept or computed twice."""
+
+    @staticmethod
+    def forward(
+        context: Any,
+        states: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        targets: Tensor,
+        layer: OutputLayer,
+        wanted: list[bool],
+    ) -> Tensor:
+        kind = states.device.type
+        dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else weight.dtype
+        cast_weight, loss = weight.to(dtype), weight.new_zeros(())
+        of_states: Any = torch.empty_like(states) if wanted[0] else None
+        of_weight: Any = torch.zeros_like(weight) if wanted[1] else None
+        of_bias: Any = weight.new_zeros(len(weight)) if wanted[2] else None
+        chunks = max(1, math.ceil(len(states) * len(weight) / LOGITS_AT_ONCE[kind]))
+        size = max(1, math.ceil(len(states) / chunks))
+        for first in range(0, len(states), size):
+            chunk, right = states[first : first + size].to(dtype), targets[first : first + size, None]
+            logits = layer.finish(torch.nn.functional.linear(chunk, cast_weight, bias).to(weight.dtype))
+            slope = 1 - (logits / layer.cap).square() if layer.cap else None
+            logprobs = torch.log_softmax(logits, -1, out=logits)
+            loss -= logprobs.gather(1, right).sum()
+            if not any(wanted):
+                continue
+            of_logits = logprobs.exp_().scatter_add_(1, right, logprobs.new_full(right.shape, -1))
+            of_logits = (of_logits if slope is None else of_logits.mul_(slope)).to(dtype)
+            if wanted[0]:
+                of_states[first : first + size] = of_logits @ cast_weight
+            if wanted[1] and dtype == weight.dtype:
+                of_weight.addmm_(of_logits.T, chunk)
+            elif wanted[1]:
+                of_weight += of_logits.T @ chunk
+            if wanted[2]:
+                of_bias += of_logits.sum(0)
+        context.gradients, context.scale = (of_states, of_weight, of_bias), layer.scale
+        return loss
+
+    @staticmethod
+    def backward(context: Any, of_loss: Tensor) -> tuple[Tensor | None, ...]:
+        gradients, factor = vars(context).pop("gradients"), of_loss * context.scale
+        return *(None if gradient is None else gradient.mul_(factor) for gradient in gradients), None, None, None

@@ -1,0 +1,34 @@
+"""AdamW with a learning rate for each part of the model, and the schedule of those rates."""
+
+import math
+from collections import defaultdict
+
+import torch
+
+from grounding.config import Config
+from grounding.model import JointModel
+
+PRETRAINED_LR = 5e-5
+
+
+def build_optimizer(model: JointModel, config: Config) -> torch.optim.Optimizer:
+    """Gains, biases and the logit scale are not decayed."""
+    train = config.train
+    text_rate = train.lr or (PRETRAINED_LR if config.model.text.name else train.new_lr)
+    vision_rate = train.vision_lr or (train.new_lr if config.model.vision.mode == "new" else PRETRAINED_LR)
+    rates = {"text": text_rate, "vision": vision_rate, "bridge": train.new_lr}
+    embeddings = model.text.get_input_embeddings().weight
+    members = defaultdict(list)
+    for name, parameter in model.named_parameters():
+        if parameter.requires_grad:
+            rate = (train.embedding_lr or text_rate) if parameter is embeddings else rates[name.partition(".")[0]]
+            members[rate, train.weight_decay if parameter.ndim > 1 else 0.0].append(parameter)
+    groups = [{"params": group, "peak_lr": rate, "weight_decay": decay} for (rate, decay), group in members.items()]
+    return torch.optim.AdamW(groups, betas=(0.9, 0.98), fused=True)
+
+
+def set_rates(optimizer: torch.optim.Optimizer, step: int, steps: int, warmup: float) -> None:
+    rising = round(steps * warmup)
+    factor = (step + 1) / rising if step < rising else (1 + math.cos(math.pi * (step - rising) / (steps - rising))) / 2
+    for group in optimizer.param_groups:
+        group["lr"] = group["peak_lr"] * factor
