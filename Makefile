@@ -22,4 +22,5 @@ lint: .venv/installed-dev
 .venv/installed-dev: pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --editable '.[dev]'
+	$(BIN)/python -m pip install --no-deps clip_benchmark==1.6.2  # The tests need only its metric.
 	touch $@ .venv/installed

@@ -14,8 +14,12 @@ if TYPE_CHECKING:
     from grounding.exporting import export
     from grounding.planning import plan
     from grounding.reporting import report
-    from grounding.retrieving import retrieval
     from grounding.study import run_study, train
+    from grounding.using.captioning import caption
+    from grounding.using.classifying import classify
+    from grounding.using.loading import Model, load
+    from grounding.using.retrieving import retrieval
+    from grounding.using.searching import index, search
     from grounding.verdict import compare
     from grounding_datasets.errors import GroundingError, UsageError
     from grounding_datasets.packing import pack
@@ -24,19 +28,25 @@ if TYPE_CHECKING:
 _HOMES = {
     "Config": "grounding.config",
     "GroundingError": "grounding_datasets.errors",
+    "Model": "grounding.using.loading",
     "UsageError": "grounding_datasets.errors",
     "ask": "grounding.evaluation",
+    "caption": "grounding.using.captioning",
     "check": "grounding.checking",
+    "classify": "grounding.using.classifying",
     "compare": "grounding.verdict",
     "evaluate": "grounding.evaluation",
     "export": "grounding.exporting",
+    "index": "grounding.using.searching",
     "list_tasks": "grounding_eval.tasks",
+    "load": "grounding.using.loading",
     "load_config": "grounding.config_files",
     "pack": "grounding_datasets.packing",
     "plan": "grounding.planning",
     "report": "grounding.reporting",
-    "retrieval": "grounding.retrieving",
+    "retrieval": "grounding.using.retrieving",
     "run_study": "grounding.study",
+    "search": "grounding.using.searching",
     "train": "grounding.study",
 }
 __all__ = list(_HOMES)

@@ -65,8 +65,16 @@ class TextBatch:
         tokens, positions = np.zeros((2, *shape), np.int64)
         tokens.flat[places], positions.flat[places] = real, within
         predicting = np.flatnonzero(within < lengths[owners] - 1)
-        arrays = places, owners, lengths, predicting, real[predicting + 1]
-        return cls(put(tokens), put(positions) if packed else None, *map(put, arrays), step_targets or len(predicting))  # type: ignore[call-arg]
+        return cls(
+            tokens=put(tokens),
+            positions=put(positions) if packed else None,
+            places=put(places),
+            owners=put(owners),
+            lengths=put(lengths),
+            predicting=put(predicting),
+            targets=put(real[predicting + 1]),
+            step_targets=step_targets or len(predicting),
+        )
 
     def predictors(self, states: Tensor) -> Tensor:
         """Of the real tokens' states, those that predict `targets`."""

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -60,8 +61,11 @@ def save_checkpoint(
         tensors |= {f"optimizer/{number}/{name}": tensor for name, tensor in sorted(state.items())}
     tensors = collected(tensors, ranks)
     if ranks.leads:
-        with saving(path) as scratch:
-            save_file(tensors, scratch, {"format": str(CHECKPOINT_FORMAT), "progress": json.dumps(asdict(progress))})
+        metadata = {"format": str(CHECKPOINT_FORMAT), "progress": json.dumps(asdict(progress))}
+        # safetensors makes a temporary file of its own, which after a kill must be where it will be cleared away.
+        with saving(path) as scratch, TemporaryDirectory(".partial", scratch.name, path.parent) as inner:
+            save_file(tensors, Path(inner, path.name), metadata)
+            Path(inner, path.name).replace(scratch)
     ranks.largest(0)  # torchrun kills the leader when another rank leaves.
 
 

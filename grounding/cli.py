@@ -28,6 +28,9 @@ Out = Annotated[Path, Option(help="The folder to write.", metavar="DIR")]
 Overrides = Annotated[list[str] | None, Option("--set", help="Change a config key.", metavar="KEY=VALUE")]
 Device = Annotated[str, Option(help="auto, cpu, cuda, cuda:N or mps.")]
 ShardPatterns = Annotated[list[str], Argument(help="Files, folders, globs, brace patterns or URLs.")]
+Precision = Annotated[str, Option(help="auto (bf16 where the hardware has it), fp32 or bf16.")]
+SeeingModel = Annotated[str, Argument(help="A run, an open_clip model (hf-hub:ID or a folder), or a CLIP or SigLIP.")]
+Images = Annotated[list[str], Argument(help="Images, folders, shards or patterns.")]
 CaptionField = Annotated[str | None, Option(help="The JSON field that holds the caption.")]
 
 
@@ -163,14 +166,86 @@ def check(
 
 @app.command()
 def retrieval(
-    model: Annotated[Path, Argument(help="A run folder.")],
+    model: SeeingModel,
     shards: ShardPatterns,
     caption_field: CaptionField = None,
     device: Device = "auto",
+    precision: Precision = "auto",
     as_json: Json = False,
 ) -> None:
-    """Measure a run's Recall@1, 5 and 10 in both directions."""
-    _perform(lambda: grounding.retrieval(model, shards, caption_field=caption_field, device=device), "recall", as_json)
+    """Measure Recall@1, 5 and 10 and the median rank, in both directions."""
+    options: dict[str, Any] = {"caption_field": caption_field, "device": device, "precision": precision}
+    _perform(lambda: grounding.retrieval(model, shards, **options), "recall", as_json)
+
+
+@app.command()
+def index(
+    model: SeeingModel,
+    images: Images,
+    out: Out,
+    device: Device = "auto",
+    precision: Precision = "auto",
+    as_json: Json = False,
+) -> None:
+    """Embed images for search. Run again, it adds what is new."""
+    _perform(lambda: grounding.index(model, images, out=out, device=device, precision=precision), "indexed", as_json)
+
+
+@app.command()
+def search(
+    index: Annotated[Path, Argument(help="A folder that `grounding index` made.")],
+    text: Annotated[str | None, Argument(help="What to look for.")] = None,
+    image: Annotated[Path | None, Option(help="In place of a text, an image to find the like of.")] = None,
+    top: Annotated[int, Option(help="The number of results.", metavar="N")] = 10,
+    html: Annotated[Path | None, Option(help="Also write a gallery.", metavar="FILE")] = None,
+    model: Annotated[str | None, Option(help="The index's model, if it has moved.")] = None,
+    device: Device = "auto",
+    precision: Precision = "auto",
+    as_json: Json = False,
+) -> None:
+    """Find the indexed images nearest to a text or an image."""
+    options: dict[str, Any] = {"top": top, "html": html, "model": model, "device": device, "precision": precision}
+    _perform(lambda: grounding.search(index, text, image=image, **options), "searched", as_json)
+
+
+@app.command()
+def classify(
+    model: SeeingModel,
+    images: Annotated[list[str] | None, Argument(help="Images, folders, shards or patterns.")] = None,
+    names: Annotated[list[str] | None, Option("--class", help="Two or more classes.", metavar="NAME")] = None,
+    classes: Annotated[Path | None, Option(help="A file with a class on each line.")] = None,
+    labels: Annotated[Path | None, Option(help="A table of images and labels, or a folder for each class.")] = None,
+    split: Annotated[str | None, Option(help="The split to take, where the labels name splits.")] = None,
+    template: Annotated[list[str] | None, Option(help="Prompts to average, such as 'a photo of a {}.'")] = None,
+    device: Device = "auto",
+    precision: Precision = "auto",
+    as_json: Json = False,
+) -> None:
+    """Classify images zero-shot. With labels, give the accuracy."""
+    if names and classes:
+        raise typer.BadParameter("give either --class or --classes.")
+    options: dict[str, Any] = {"labels": labels, "split": split, "templates": template or ()}
+    options |= {"device": device, "precision": precision}
+    _perform(lambda: grounding.classify(model, images or (), classes or names or (), **options), "classified", as_json)
+
+
+@app.command()
+def caption(
+    run: Annotated[str, Argument(help="A run folder.")],
+    images: Images,
+    beams: Annotated[int, Option(help="Beam search of this width.")] = 1,
+    temperature: Annotated[float, Option(help="Above 0, sample.")] = 0.0,
+    top_p: Annotated[float, Option(help="Sample among the likeliest tokens that together have this chance.")] = 1.0,
+    max_tokens: Annotated[int | None, Option(help="Default: as long as the training captions could be.")] = None,
+    seed: Annotated[int, Option(help="For sampling.")] = 0,
+    device: Device = "auto",
+    precision: Precision = "auto",
+    as_json: Json = False,
+) -> None:
+    """Write a caption for each image."""
+    options: dict[str, Any] = {"beams": beams, "temperature": temperature, "top_p": top_p, "max_tokens": max_tokens}
+    options |= {"seed": seed, "device": device, "precision": precision}
+    _perform(lambda: grounding.caption(run, images, **options), "captioned", as_json)
 
 
 @app.command()
@@ -203,7 +278,7 @@ def _repeat_list_options(arguments: list[str]) -> list[str]:
     """`--task a b` means `--task a --task b`, once the command has had its own argument."""
     spread = ("--arm", "--control")
     if arguments[1:2] and not arguments[1].startswith("-"):
-        spread += ("--task", "--choice")  # type: ignore[assignment]
+        spread += ("--task", "--choice", "--class")  # type: ignore[assignment]
     result: list[str] = []
     for argument in arguments:
         if len(result) > 1 and result[-2] in spread and not argument.startswith("-"):

@@ -14,7 +14,7 @@ from filelock import FileLock
 
 from grounding_datasets.errors import GroundingError
 from grounding_datasets.files import atomic, cache_dir, digest
-from grounding_datasets.images import central_square
+from grounding_datasets.images import Encoded, central_square
 from grounding_datasets.progress import bar, chunks
 from grounding_datasets.shards import Shard
 from grounding_encoders.vision import VisionTower
@@ -44,7 +44,7 @@ def _mapped(path: Path) -> np.ndarray:
     return np.asarray(np.load(path, mmap_mode="r"))
 
 
-def square_pixels(data: bytes, size: int) -> np.ndarray:
+def square_pixels(data: Encoded, size: int) -> np.ndarray:
     """uint8 [size, size, 3]. torch resizes as Pillow does, four times as fast."""
     pixels = np.array(central_square(data, size))
     if len(pixels) == size:

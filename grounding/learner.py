@@ -73,10 +73,11 @@ class Learner:
             shares.append(self._compare([torch.cat(column) for column in zip(*cached, strict=True)], step, compared))
             self._backward(shares[0]["loss"])
         for batch, known in zip(step.parts, cached, strict=True):
+            gradients: list[Any] = [each.grad for each in known]
             wait: Any = nullcontext if batch is step.parts[-1] else getattr(self.network, "no_sync", nullcontext)
             with wait():
                 features, terms = self._forward(batch, compared, summed)
-                carried = sum((live * old.grad).sum() for live, old in zip(features, known, strict=True))  # type: ignore[operator]
+                carried = sum((live * gradient).sum() for live, gradient in zip(features, gradients, strict=True))
                 self._backward(terms.get("loss", 0) + carried / self.ranks.count)
             shares.append(terms)
         return shares

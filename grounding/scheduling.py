@@ -39,7 +39,7 @@ def make_runs(runs: list[Run], prepared: Prepared, ranks: Ranks, device: str) ->
     devices = seats(runs[0][0])[: len(missing)] if ranks.count == 1 else []
     if len(devices) > 1:
         jobs = [(missing, prepared, own, max(1, core_count() // len(devices)), log.level) for own in devices]
-        with deferred_stop(lambda: [worker.terminate() for worker in multiprocessing.active_children()]) as request:
+        with deferred_stop(_stop_workers) as request:
             try:
                 list(in_processes(_take_runs, jobs, len(jobs)))
             except Exception:
@@ -48,6 +48,11 @@ def make_runs(runs: list[Run], prepared: Prepared, ranks: Ranks, device: str) ->
         missing = [(config, folder) for config, folder in missing if not is_finished(folder)]
     for config, folder in bar("Runs", missing, unit="run"):
         execute_run(config, prepared, folder, ranks, device)
+
+
+def _stop_workers() -> None:
+    for worker in multiprocessing.active_children():
+        worker.terminate()
 
 
 def _take_runs(runs: list[Run], prepared: Prepared, device: str, threads: int, log_level: int) -> None:

@@ -116,12 +116,60 @@ def checked(result: Result) -> None:
 
 
 def recall(result: Result) -> None:
-    rows = [[way.replace("_", " "), *map(level, result[way].values())] for way in ("text_to_image", "image_to_text")]
-    _show(
-        Table(
-            f"Recall (%), {result['images']:,} images, {result['captions']:,} captions", ["", "@1", "@5", "@10"], rows
+    rows = []
+    for way, intervals in result["intervals"].items():
+        recalls = [_share(result[way][rank], bounds) for rank, bounds in intervals.items()]
+        rows.append([way.replace("_", " "), *recalls, f"{result[way]['median_rank']:g}"])
+    title = f"Recall (%, 95% interval) among {result['images']:,} images and {result['captions']:,} captions"
+    _show(Table(title, ["", "@1", "@5", "@10", "median rank"], rows))
+    print(f"\n{result['ties']} Computed in {result['precision']}.")
+
+
+def _share(value: float, bounds: list[float]) -> str:
+    return f"{level(value)} [{', '.join(map(level, bounds))}]"
+
+
+def _place(row: Result) -> str:
+    """A file's name may hold a line break or a terminal's escape codes."""
+    place = row["path"] if row["key"] is None else f"{row['path']}#{row['key']}"
+    return place if place.isprintable() else repr(place)
+
+
+def _skipped(result: Result) -> None:
+    for row in result["skipped"]:
+        print(f"Skipped {_place(row)}: {row['reason']}", file=sys.stderr)
+
+
+def indexed(result: Result) -> None:
+    _skipped(result)
+    counts = ", ".join(f"{result[name]:,} {name}" for name in ("added", "kept", "removed"))
+    print(f"{result['index']} holds {result['images']:,} images: {counts}, {len(result['skipped']):,} skipped.")
+
+
+def searched(result: Result) -> None:
+    for row in result["results"]:
+        print(f"{row['score']:.4f}\t{_place(row)}")
+    if "html" in result:
+        print(f"Gallery: {result['html']}", file=sys.stderr)
+
+
+def classified(result: Result) -> None:
+    for row in result["images"]:
+        print(f"{_place(row)}\t{row['class']}\t{row['probabilities'][row['class']]:.3f}")
+    _skipped(result)
+    if "accuracy" in result:
+        print(
+            f"\nAccuracy (%) on {len(result['images']):,} images of {len(result['classes']):,} classes: "
+            f"{_share(result['accuracy'], result['interval'])}; top 5 {level(result['top5'])}; mean per class "
+            f"{level(result['mean_per_class'])}; best constant answer {level(result['constant'])}. "
+            f"Skipped: {len(result['skipped']):,}."
         )
-    )
+
+
+def captioned(result: Result) -> None:
+    for row in result["captions"]:
+        print(f"{_place(row)}\t{' '.join(row['caption'].split())}")
+    _skipped(result)
 
 
 def exported(result: Result) -> None:

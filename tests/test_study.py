@@ -66,10 +66,8 @@ def test_only_the_grounded_arm_uses_its_images(study):
     assert gaps["grounded"] > 0.3 and abs(gaps["shuffled"]) < 0.1
     assert held_out["grounded"]["retrieval"]["text_to_image"]["r1"] > 0.4
     reloaded = grounding.retrieval(study / "runs/grounded/0", World(0, 48, 8).shards("test"), device="cpu")
-    assert (
-        reloaded["image_to_text"]
-        == json.loads((study / "runs/grounded/0/model/training.json").read_text())["retrieval"]["image_to_text"]
-    )
+    trained = json.loads((study / "runs/grounded/0/model/training.json").read_text())["retrieval"]
+    assert reloaded["image_to_text"].items() > trained["image_to_text"].items()
 
 
 def test_finished_runs_are_not_redone_and_another_config_is_refused(study, tmp_path, cli):

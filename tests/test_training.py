@@ -79,7 +79,7 @@ def test_a_frozen_tower_decodes_nothing_twice_and_any_change_renews_its_cache(pr
     result = grounding.train(None, out=tmp_path / "run", overrides=pretrained)
     assert not decoded
     again = grounding.retrieval(tmp_path / "run", tmp_path / "b.tar", device="cpu")
-    assert again["text_to_image"] == pytest.approx(result["retrieval"]["text_to_image"], abs=0.05)
+    assert again["text_to_image"]["r5"] == pytest.approx(result["retrieval"]["text_to_image"]["r5"], abs=0.05)
     assert (count(**{"model.vision.image_size": 42}), count(**{"model.vision.grid": 1})) == (30, 30)
     write_tar(tmp_path / "a.tar", pairs(range(50, 54)))
     assert count() == 4

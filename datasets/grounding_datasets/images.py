@@ -1,8 +1,10 @@
 """Image bytes to the RGB pixels that a viewer would show."""
 
 import io
+import threading
 import warnings
 from functools import lru_cache
+from pathlib import Path
 
 import numpy as np
 from PIL import Image, ImageCms, ImageOps, ImageStat
@@ -15,6 +17,8 @@ MAX_IMAGE_BYTES = 64 * 2**20
 SUFFIXES = ("jpg", "jpeg", "jfif", "png", "webp", "avif", "gif", "bmp", "tif", "tiff", "ppm", "pgm")
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM", "AVIF")
 _ORIENTATION_TAG = 0x0112
+_CALLERS_IMAGE = threading.Lock()  # It may be in a list twice, and two threads cannot load it at once.
+Encoded = bytes | Image.Image  # a file's content, or an image that the caller has opened
 
 # Such images are past MAX_PIXELS too, and are reported by name.
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
@@ -22,6 +26,17 @@ warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
 
 class BadImage(GroundingError):
     """One image cannot be used."""
+
+
+def read_file(path: Path) -> bytes:
+    try:
+        if path.stat().st_size > MAX_IMAGE_BYTES:
+            raise BadImage(f"larger than {MAX_IMAGE_BYTES // 2**20} MiB")
+        if not path.is_file():
+            raise BadImage("not a file")
+        return path.read_bytes()
+    except OSError as error:
+        raise BadImage(error.strerror) from error
 
 
 def open_header(data: bytes) -> Image.Image:
@@ -48,11 +63,14 @@ def is_plain(header: Image.Image) -> bool:
     )
 
 
-def decode(data: bytes, at_least: int | None = None) -> Image.Image:
+def decode(data: Encoded, at_least: int | None = None) -> Image.Image:
     """Upright sRGB. With `at_least`, a JPEG is decoded at the smallest scale whose sides are that long."""
-    image = open_header(data)
+    image = open_header(data) if isinstance(data, bytes) else data
     try:
-        if at_least:
+        if image is data:
+            with _CALLERS_IMAGE:
+                image = image.copy()
+        elif at_least:
             image.draft(None, (at_least, at_least))
         image.load()
         ImageOps.exif_transpose(image, in_place=True)
@@ -61,7 +79,7 @@ def decode(data: bytes, at_least: int | None = None) -> Image.Image:
         raise BadImage(f"cannot be decoded ({reason(error)})") from error
 
 
-def central_square(data: bytes, at_least: int) -> Image.Image:
+def central_square(data: Encoded, at_least: int) -> Image.Image:
     """What a model is shown. Nothing is padded or recolored: color is what is being measured."""
     image = decode(data, at_least)
     side = min(image.size)

@@ -150,9 +150,7 @@ class Packer:
 
     def _sample(self, picture: Picture) -> Sample | str:
         try:
-            if isinstance(picture.data, Path) and picture.data.stat().st_size > images.MAX_IMAGE_BYTES:
-                return f"unusable image: larger than {images.MAX_IMAGE_BYTES // 2**20} MiB"
-            data = picture.data.read_bytes() if isinstance(picture.data, Path) else picture.data
+            data = images.read_file(picture.data) if isinstance(picture.data, Path) else picture.data
             return Sample(*_portable(data, self.size), picture.captions, picture.name)
         except (OSError, images.BadImage) as error:
             return f"unusable image: {error}"

@@ -22,6 +22,7 @@ from grounding_datasets.locations import DamagedShard, ShardFile
 
 INDEX_VERSION = 1
 MAX_TEXT_MEMBER_BYTES = 2**20
+NO_CAPTIONS = "\0"  # as the caption field: every image is a sample, and no caption is read
 TEXT_SUFFIXES = ("txt", "text", "caption")
 SCHEMA = pa.schema(
     {
@@ -144,11 +145,13 @@ def _read_sample(
         image = read(images.SUFFIXES, images.MAX_IMAGE_BYTES, images.BadImage)
         if image is None:
             return None, ("orphan", "it has no image")
-        text, record = (read(names, MAX_TEXT_MEMBER_BYTES, BadCaption) for names in (TEXT_SUFFIXES, ("json",)))
-        found = _find_captions(text and text[1], record and record[1], caption_field)
-        if found is None:
-            return None, ("orphan", "it has no caption")
-        captions = clean_captions(found)
+        captions = []
+        if caption_field != NO_CAPTIONS:
+            text, record = (read(names, MAX_TEXT_MEMBER_BYTES, BadCaption) for names in (TEXT_SUFFIXES, ("json",)))
+            found = _find_captions(text and text[1], record and record[1], caption_field)
+            if found is None:
+                return None, ("orphan", "it has no caption")
+            captions = clean_captions(found)
         offset, data = image
         images.decode(data, at_least=1)
     except BadCaption as error:

@@ -31,8 +31,12 @@ def device_name(device: torch.device) -> str:
 
 
 def training_dtype(lm: Any, precision: str) -> torch.dtype:
+    return choose_dtype(precision, lm.device, lm.get_output_embeddings().in_features)
+
+
+def choose_dtype(precision: str, device: torch.device, width: int) -> torch.dtype:
     if precision == "auto":
-        precision = "bf16" if _bf16_is_faster(lm.device, lm.get_output_embeddings().in_features) else "fp32"
+        precision = "bf16" if _bf16_is_faster(device, width) else "fp32"
     return torch.bfloat16 if precision == "bf16" else torch.float32
 
 

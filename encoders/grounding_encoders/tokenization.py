@@ -16,12 +16,16 @@ START, END = "<|start|>", "<|end|>"
 def load_tokenizer(name: str) -> Any:
     with loading("tokenizer of", name):
         tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-    # With no tokenizer files, transformers builds an empty one and says nothing.
-    if len(tokenizer) <= len(tokenizer.all_special_ids):
-        raise GroundingError(f"'{name}' has no tokenizer files. Save the tokenizer beside the model.")
+    require_vocabulary(tokenizer, name)
     if tokenizer.eos_token_id is None:
         raise GroundingError(f"The tokenizer of '{name}' has no end-of-text token. Use a causal language model's.")
     return tokenizer
+
+
+def require_vocabulary(tokenizer: Any, name: str) -> None:
+    """With no tokenizer files, transformers builds an empty tokenizer and says nothing."""
+    if len(tokenizer) <= len(tokenizer.all_special_ids):
+        raise GroundingError(f"'{name}' has no tokenizer files. Save the tokenizer beside the model.")
 
 
 def train_tokenizer(captions: Iterable[str], vocab_size: int, out: Path) -> None:

@@ -1,0 +1,1 @@
+"""Using a model that sees: embeddings, retrieval, indexes, search, classification and captions."""
