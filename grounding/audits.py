@@ -1,6 +1,6 @@
 """Was the comparison fair? Each check reads what the runs recorded, not what the config asked for."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from statistics import fmean
 from typing import Any, Literal
 
@@ -24,7 +24,7 @@ _COLLAPSED_SCALE = 1.5
 def audit(config: Config, inputs: dict[str, Any], records: Records, analysis: dict[str, Any]) -> list[dict[str, str]]:
     trained = {arm: runs for arm, runs in records.items() if config.arms[arm].trained}
     findings = [
-        *_pairing(trained),
+        *_pairing(config, trained),
         *_differences(config, trained),
         *_controls(config, analysis),
         *_vision(inputs),
@@ -35,11 +35,17 @@ def audit(config: Config, inputs: dict[str, Any], records: Records, analysis: di
     return [{"check": check, "status": status, "detail": detail} for check, status, detail in findings]
 
 
-def _pairing(trained: Records) -> Iterator[Finding]:
+def _pairing(config: Config, trained: Records) -> Iterator[Finding]:
+    def differ(key: str, arms: Iterable[str]) -> bool:
+        seeds = zip(*(trained[arm] for arm in arms), strict=True)
+        return any(run[key] != runs[0][key] for runs in seeds for run in runs)
+
     seeds = list(zip(*trained.values(), strict=True))
-    unshared = [
-        what for key, what in _SHARED.items() if any(run[key] != runs[0][key] for runs in seeds for run in runs)
-    ]
+    saying = [arm for arm in trained if config.arms[arm].says]
+    # With no text to replay, an arm that says nothing has no second stage.
+    staged = [arm for arm in trained if config.say_weights(config.arms[arm])] or trained
+    unshared = [what for key, what in _SHARED.items() if differ(key, staged if key == "step" else trained)]
+    unshared += ["the sentences of the say stage"] * differ("sentences_digest", saying)
     if unshared:
         yield "Matched arms", "fail", f"The arms of a seed do not share {'; '.join(unshared)}."
     else:
@@ -53,6 +59,7 @@ def _differences(config: Config, trained: Records) -> Iterator[Finding]:
     described = [
         f"{arm}: images {config.arms[arm].images}, {runs[0]['parameters']:,} trained parameters, losses "
         + " + ".join(f"{weight:g} {name}" for name, weight in config.loss_weights(config.arms[arm]).items())
+        + ", then its teacher's labels" * config.arms[arm].says
         for arm, runs in trained.items()
     ]
     yield "What differs", "note", ". ".join(described) + "."
@@ -60,14 +67,12 @@ def _differences(config: Config, trained: Records) -> Iterator[Finding]:
 
 def _controls(config: Config, analysis: dict[str, Any]) -> Iterator[Finding]:
     for name, arm in config.arms.items():
-        kinds = {config.arms[control].images for control in arm.controls if config.arms[control].trained}
+        alike = [config.arms[control] for control in arm.controls if config.arms[control].says == arm.says]
+        kinds = {control.images for control in alike if control.trained}
         for kind, rival in (("none", "reading the captions"), ("shuffled", "the extra losses and parameters")):
             if arm.controls and kind not in kinds:
-                yield (
-                    "Controls",
-                    "warning",
-                    f"{name} has no control with images: {kind}, so a gain may come from {rival}.",
-                )
+                wanted = f"images: {kind}" + " and says: true" * arm.says
+                yield "Controls", "warning", f"{name} has no control with {wanted}, so a gain may come from {rival}."
     for note in analysis["notes"]:
         yield "Seeds", "warning", note
 

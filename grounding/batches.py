@@ -2,7 +2,7 @@
 
 import heapq
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -48,6 +48,8 @@ class TextBatch:
     places: Tensor  # [real tokens]: where each is among the rows
     owners: Tensor  # [real tokens]: the text of each
     lengths: Tensor  # [texts]
+    words: Tensor  # the distinct tokens
+    word_of_token: Tensor  # [real tokens]
     predicting: Tensor  # the real tokens that have a next one
     targets: Tensor  # those next tokens
     step_targets: int  # how many the whole step has, over all its parts and ranks
@@ -65,16 +67,23 @@ class TextBatch:
         tokens, positions = np.zeros((2, *shape), np.int64)
         tokens.flat[places], positions.flat[places] = real, within
         predicting = np.flatnonzero(within < lengths[owners] - 1)
+        words, word_of_token = np.unique(real, return_inverse=True)
         return cls(
             tokens=put(tokens),
             positions=put(positions) if packed else None,
             places=put(places),
             owners=put(owners),
             lengths=put(lengths),
+            words=put(words),
+            word_of_token=put(word_of_token),
             predicting=put(predicting),
             targets=put(real[predicting + 1]),
             step_targets=step_targets or len(predicting),
         )
+
+    def unpacked(self, rows: Tensor) -> Tensor:
+        """[real tokens, width] from [rows, length, width]."""
+        return rows.flatten(0, 1).index_select(0, self.places)
 
     def predictors(self, states: Tensor) -> Tensor:
         """Of the real tokens' states, those that predict `targets`."""
@@ -104,14 +113,24 @@ def target_count(texts: Sequence[Tokens]) -> int:
     return sum(map(len, texts)) - len(texts)
 
 
+class Answers(NamedTuple):
+    """Soft labels for the token after each text."""
+
+    words: Tensor  # [words], token ids
+    allowed: Tensor  # [texts, words]: those of each text's property
+    shares: Tensor  # [texts, words], summing to 1 over the whole step
+
+
 @dataclass
 class Batch:
     """What one forward pass reads: all of a step, or one part of it."""
 
     text: TextBatch
     images: Tensor  # pixels, a frozen tower's tokens, or empty
-    seats: Seats
+    seats: Seats | None
     passages: TextBatch | None = None
+    answers: Answers | None = None
+    all_captions: TextBatch | None = None  # if `text` has only some
     dropout_seed: int = 0
 
 
@@ -125,6 +144,8 @@ class Pairing:
     captions_of: Tensor  # [images, most]: the ids of each image's captions, then -1
     own_images: slice
     own_captions: slice
+    caption_of_token: Tensor  # [tokens], without the start tokens
+    own_tokens: slice
 
     @classmethod
     def of(cls, image_ids: Sequence[int], captions: Sequence[Sequence[Tokens]], own: slice, put: Put) -> "Pairing":
@@ -136,7 +157,15 @@ class Pairing:
         captions_of[image_of, within] = ids
         images = np.unique(image_ids, return_inverse=True)[1]
         own_captions = slice(int(counts[: own.start].sum()), int(counts[: own.stop].sum()))
-        return cls(put(image_of), put(images), put(ids), put(captions_of), own, own_captions)
+        tokens = np.array([len(text) - 1 for texts in captions for text in texts])
+        own_tokens = slice(int(tokens[: own_captions.start].sum()), int(tokens[: own_captions.stop].sum()))
+        by_token = put(_expand(tokens)[0]), own_tokens
+        return cls(put(image_of), put(images), put(ids), put(captions_of), own, own_captions, *by_token)
+
+    def by_token(self) -> "Pairing":
+        """As if each token were a copy of its caption."""
+        image_of, ids = (each.index_select(0, self.caption_of_token) for each in (self.image_of, self.caption_ids))
+        return replace(self, image_of=image_of, caption_ids=ids, own_captions=self.own_tokens)
 
     def matching(self, images: slice = slice(None), captions: slice = slice(None)) -> Tensor:
         """[images, captions]. Pairs that share their image or their caption must not push each other away."""
@@ -157,4 +186,5 @@ class Step:
     pairing: Pairing | None = None
     pairs: int = 0
     tokens: int = 0
-    digest: str = ""
+    digest: str = ""  # of the tokens that every arm reads
+    sentences: str = ""  # the same for the sentences of the say stage

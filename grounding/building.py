@@ -15,7 +15,7 @@ from grounding_datasets.sampling import stream_seed
 from grounding_encoders import layers
 from grounding_encoders.hardware import seed_generators
 from grounding_encoders.hub import weights_digest
-from grounding_encoders.text import hidden_states, load_language_model, new_language_model
+from grounding_encoders.text import hidden_states, load_language_model, new_language_model, untie_embeddings
 from grounding_encoders.tokenization import load_tokenizer
 from grounding_encoders.vision import VisionTower, build_vision_tower
 
@@ -26,26 +26,27 @@ def text_tower(config: Model, tokenizer: Any, seed: int) -> Any:
     seed_generators(stream_seed(seed, "text weights"), _CPU)
     if config.text.name:
         return load_language_model(expand_variables(config.text.name))
-    return new_language_model(config.text.config or {}, tokenizer)
+    return new_language_model(config.text.config or {}, tokenizer, config.text.narrow_first_block)
 
 
-def vision_tower(config: Model, seed: int) -> VisionTower:
+def vision_tower(config: Model, seed: int, for_test: bool = False) -> VisionTower:
     seed_generators(stream_seed(seed, "vision weights"), _CPU)
     vision = config.vision
+    size = (for_test and vision.test_image_size) or vision.image_size
     name = vision.name and expand_variables(vision.name)
-    return build_vision_tower(
-        vision.library, name, vision.mode != "new", vision.image_size, vision.options, vision.grid
-    )
+    return build_vision_tower(vision.library, name, vision.mode != "new", size, vision.options, vision.grid)
 
 
 def build_model(config: Config, tokenizer: Any, image_width: int) -> JointModel:
     """Each part draws its weights from a stream of its own, so the arms of a seed start alike."""
     text = text_tower(config.model, tokenizer, config.seed)
+    if config.say:
+        untie_embeddings(text)
     if config.arm.images == "none":
         return JointModel(text, None, None)
     vision = None if config.model.vision.mode == "frozen" else vision_tower(config.model, config.seed)
     seed_generators(stream_seed(config.seed, "bridge weights"), _CPU)
-    return JointModel(text, vision, Bridge(text.get_output_embeddings().in_features, image_width, config))
+    return JointModel(text, vision, Bridge(text, image_width, config))
 
 
 def set_up_text(text: Any, config: Config) -> None:
@@ -88,13 +89,14 @@ def load_model(run: Path) -> tuple[JointModel, Any, Config]:
     config, record = read_run_config(run), read_trained(run)
     if not (run / MODEL / SIGHT_WEIGHTS).exists():
         raise GroundingError(f"{run} was trained without images, so it cannot see any. Use a grounded run.")
-    text, vision = load_language_model(str(run / MODEL)), vision_tower(config.model, config.seed)
-    if config.model.vision.mode == "frozen" and weights_digest(vision) != record["vision"]["weights"]:
+    text, vision = load_language_model(str(run / MODEL)), vision_tower(config.model, config.seed, for_test=True)
+    expected = record["vision"].get("test_weights", record["vision"]["weights"])
+    if config.model.vision.mode == "frozen" and weights_digest(vision) != expected:
         raise GroundingError(
             f"The vision tower '{config.model.vision.name}' has other weights than when {run} was trained. "
             "Restore that version."
         )
-    model = JointModel(text, vision, Bridge(text.get_output_embeddings().in_features, vision.width, config))
+    model = JointModel(text, vision, Bridge(text, vision.width, config))
     kept = ("text.", "vision.") if config.model.vision.mode == "frozen" else ("text.",)
     untouched = {name: tensor for name, tensor in model.state_dict().items() if name.startswith(kept)}
     model.load_state_dict(untouched | load_file(run / MODEL / SIGHT_WEIGHTS))

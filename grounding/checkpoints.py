@@ -9,15 +9,17 @@ from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
+from grounding.batches import Step
 from grounding.ranks import Ranks, shaped_like, whole
 from grounding_datasets.errors import GroundingError, reason
-from grounding_datasets.files import atomic
+from grounding_datasets.files import atomic, digest
 
 CHECKPOINT_FORMAT = 2
 
@@ -29,6 +31,14 @@ class Progress:
     tokens_digest: str = ""  # of every token read so far, in order
     seconds: float = 0.0
     step_flops: float = 0.0  # counted on one step; format 1 lacks it
+    sentences_digest: str = ""  # of the say stage's sentences
+
+    def count(self, step: Step) -> None:
+        self.step, self.tokens = self.step + 1, self.tokens + step.tokens
+        if step.digest:
+            self.tokens_digest = digest(self.tokens_digest, step.digest)
+        if step.sentences:
+            self.sentences_digest = digest(self.sentences_digest, step.sentences)
 
 
 def weights_of(model: nn.Module) -> dict[str, Tensor]:
@@ -69,22 +79,32 @@ def save_checkpoint(
     ranks.largest(0)  # torchrun kills the leader when another rank leaves.
 
 
-@torch.no_grad()
-def restore_checkpoint(path: Path, model: nn.Module, optimizer: torch.optim.Optimizer) -> Progress:
-    parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+@contextmanager
+def _opened(path: Path) -> Iterator[Any]:
     try:
         with safe_open(path, "pt") as file:
             if int(file.metadata()["format"]) > CHECKPOINT_FORMAT:
                 raise GroundingError(f"A later release wrote {path}. Upgrade grounding.")
-            for name, tensor in weights_of(model).items():
-                tensor.copy_(shaped_like(tensor, file.get_tensor(f"model/{name}")))
-            state: dict[int, dict[str, Tensor]] = {}
-            for key in file.keys():  # noqa: SIM118
-                if key.startswith("optimizer/"):
-                    (_, number, name), values = key.split("/"), file.get_tensor(key).clone()
-                    own = values if name == "step" else shaped_like(parameters[int(number)], values)
-                    state.setdefault(int(number), {})[name] = own
-            optimizer.load_state_dict(optimizer.state_dict() | {"state": state})
-            return Progress(**json.loads(file.metadata()["progress"]))
+            yield file
     except SafetensorError as error:
         raise GroundingError(f"{path} is damaged ({reason(error)}). Delete it to train this run anew.") from error
+
+
+@torch.no_grad()
+def restore_weights(path: Path, model: nn.Module) -> Progress:
+    with _opened(path) as file:
+        for name, tensor in weights_of(model).items():
+            tensor.copy_(shaped_like(tensor, file.get_tensor(f"model/{name}")))
+        return Progress(**json.loads(file.metadata()["progress"]))
+
+
+def restore_optimizer(path: Path, optimizer: torch.optim.Optimizer) -> None:
+    parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    state: dict[int, dict[str, Tensor]] = {}
+    with _opened(path) as file:
+        for key in file.keys():  # noqa: SIM118
+            if key.startswith("optimizer/"):
+                (_, number, name), values = key.split("/"), file.get_tensor(key).clone()
+                own = values if name == "step" else shaped_like(parameters[int(number)], values)
+                state.setdefault(int(number), {})[name] = own
+    optimizer.load_state_dict(optimizer.state_dict() | {"state": state})

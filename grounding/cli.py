@@ -97,11 +97,14 @@ def evaluate(
     seed: Annotated[int, Option(help="Draws the worked examples.")] = 0,
     device: Device = "auto",
     plain: Annotated[bool, Option("--plain", help="Score each sequence alone, to check the fast path.")] = False,
+    readout: Annotated[
+        list[str] | None, Option(help="For a run, also answer probes by similarity or imagination.")
+    ] = None,
     as_json: Json = False,
 ) -> None:
     """Score a language model on text-only tasks."""
     options: dict[str, Any] = {"limit": limit, "shots": shots, "seed": seed, "device": device, "plain": plain}
-    _perform(lambda: grounding.evaluate(model, task, out=out, **options), "evaluated", as_json)
+    _perform(lambda: grounding.evaluate(model, task, out=out, readouts=readout or (), **options), "evaluated", as_json)
 
 
 @app.command()

@@ -1,6 +1,7 @@
 """The typed config of a study or a training run, and how it is read from YAML."""
 
 import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -14,7 +15,10 @@ Count = Annotated[int, Field(gt=0)]
 Rate = Annotated[float, Field(gt=0)]
 Weight = Annotated[float, Field(ge=0)]
 Share = Annotated[float, Field(ge=0, le=1)]
+TeacherKind = Literal["pixels", "probe", "contrastive", "head", "text"]
 WORLD = "world"
+# Each readout, and the sets of losses that can train what it uses.
+READOUTS = {"similarity": [{"contrastive"}, {"siglip"}], "imagination": [{"caption", "imagine"}]}
 
 
 class Section(BaseModel):
@@ -106,6 +110,8 @@ class TextTower(Section):
     """For a new LM, the model whose tokenizer it takes. By default one is trained on the captions."""
     vocab_size: Annotated[int, Field(ge=258)] = 8192
     """The most tokens that a trained tokenizer may have."""
+    narrow_first_block: bool = False
+    """In every arm, a new LM's first block sees only the current and the previous token."""
 
     @model_validator(mode="after")
     def _pretrained_or_new(self) -> Self:
@@ -113,6 +119,8 @@ class TextTower(Section):
             raise ValueError("give either name (a pretrained LM) or config (a new one), and set the other to null")
         if self.name and self.tokenizer:
             raise ValueError("a pretrained LM keeps its own tokenizer; remove tokenizer")
+        if self.name and self.narrow_first_block:
+            raise ValueError("a narrow first block is for a new LM; remove narrow_first_block")
         if self.config and "vocab_size" in self.config:
             raise ValueError("the tokenizer decides config.vocab_size; set model.text.vocab_size instead")
         return self
@@ -126,6 +134,8 @@ class VisionTower(Section):
     """A frozen tower's features are computed once and cached. A new tower starts from random weights."""
     image_size: Count | None = None
     """By default, the tower's own."""
+    test_image_size: Count | None = None
+    """For `data.test` and for using the trained model, if a frozen tower should see larger images there."""
     grid: Count | None = None
     """Average the patches down to this many a side, which shrinks the cache."""
     options: dict[str, Any] = {}
@@ -135,6 +145,8 @@ class VisionTower(Section):
     def _named_if_pretrained(self) -> Self:
         if self.name is None and self.mode != "new":
             raise ValueError("a frozen or fine-tuned tower needs a name")
+        if self.test_image_size and not (self.mode == "frozen" and self.grid):
+            raise ValueError("test_image_size is for a frozen tower with a grid, so that its tokens stay alike")
         if self.options and self.mode != "new" and self.library == "transformers":
             raise ValueError("options are for a new tower; set options to {} or mode to new")
         return self
@@ -153,10 +165,26 @@ class Head(Section):
         return self
 
 
+class Projection(Section):
+    patches: bool = False
+    """Whether the image's embedding reads the mean patch beside the tower's pooled token."""
+    hidden: Annotated[int, Field(ge=0)] = 0
+    """If above 0, the width of an MLP beside the linear map."""
+    dropout: Annotated[float, Field(ge=0, lt=1)] = 0.0
+
+
+class WordProjection(Section):
+    hidden: Annotated[int, Field(ge=0)] = 0
+    """If above 0, a caption's embedding comes from its words' input embeddings alone, through an MLP this wide."""
+    dropout: Annotated[float, Field(ge=0, lt=1)] = 0.0
+
+
 class Model(Section):
     text: TextTower = TextTower(name="distilbert/distilgpt2")
     vision: VisionTower = VisionTower(name="facebook/dinov2-small")
     head: Head = Head()
+    image_projection: Projection = Projection()
+    word_projection: WordProjection = WordProjection()
     embed_dim: Count = 256
     """The width of the space that images and captions share."""
 
@@ -167,6 +195,8 @@ class Train(Section):
     """Images in a step, over all its parts and processes."""
     captions_per_image: Count = 1
     """Each image brings up to this many of its captions, which share one pass of the vision tower."""
+    read_every: Count | None = None
+    """With a word projection: the text tower reads only one caption, of one image in this many. All are contrasted."""
     accumulate: Count = 1
     """Parts into which each process splits its share of a step, to save memory. The gradients stay the same."""
     lr: Rate | None = None
@@ -205,6 +235,50 @@ class Train(Section):
     """CPU threads for one run; a study makes as many runs at once as its cores allow. By default, at least 8."""
 
 
+class Property(Section):
+    words: Annotated[list[str], Field(min_length=2)]
+    """The property's values, one word each. `gray|grey` is one value with two spellings."""
+    frames: Annotated[list[str], Field(min_length=1)]
+    """Starts of sentences that a word would go on. Each holds `{noun}` or `{nouns}` after a space."""
+    teachers: Annotated[dict[TeacherKind, Rate], Field(min_length=1)] = {"probe": 1.0, "text": 0.2}
+    """Weights of `pixels`, `probe`, `contrastive`, `head` and `text`. An arm without images has only `text`."""
+
+    @model_validator(mode="after")
+    def _usable(self) -> Self:
+        spellings = "|".join(self.words).lower().split("|")
+        if len(set(spellings)) < len(spellings) or not all(re.fullmatch(r"[^\W\d_]+", word) for word in spellings):
+            raise ValueError("each of words must be one word, or several joined by |, and none may be there twice")
+        for frame in self.frames:
+            if not re.fullmatch(r"[^{}]*\S \{nouns?\}[^{}]*[^{}\s]", frame):
+                raise ValueError(f"write the frame '{frame}' like 'The {{noun}} looks' or 'All {{nouns}} look'")
+        return self
+
+
+class Say(Section):
+    properties: Annotated[dict[str, Property], Field(min_length=1)]
+    """If `say` is given: a mapping from each property's name to the keys below."""
+    temperature: Rate = 0.25
+    min_images: Rate = 1.0
+    """A noun needs this many images, each counted by the share of its captions' nouns that this one is."""
+    max_nouns: Count = 5000
+    """Those with the most images are kept."""
+    max_noun_tokens: Count = 4
+    """Longer nouns are left out: their pieces belong to other words too."""
+    nudge: Weight = 1.0
+    """Before the first step, each noun's embedding moves this far towards the words of its label."""
+    steps: Count = 16
+    batch_size: Count = 96
+    """Sentences in a step."""
+    embedding_lr: Rate = 3e-3
+    """For the input embeddings of the nouns' tokens."""
+    lr: Weight = 2e-4
+    """For the text tower's blocks. At 0 they are frozen, which is faster."""
+
+    @property
+    def teachers(self) -> set[str]:
+        return {kind for own in self.properties.values() for kind in own.teachers}
+
+
 class Eval(Section):
     tasks: Annotated[list[str], Field(min_length=1)] = ["piqa"]
     """Task names, groups or files."""
@@ -212,6 +286,8 @@ class Eval(Section):
     """Use only the first items of each task."""
     shots: Annotated[int, Field(ge=0)] = 0
     """Worked examples before each question."""
+    readouts: list[Literal["similarity", "imagination"]] = []
+    """More ways to answer the probes, for the arms that can. `imagination` needs `losses.imagine`."""
 
     @field_validator("tasks", mode="before")
     @classmethod
@@ -222,7 +298,7 @@ class Eval(Section):
 class Verdict(Section):
     primary: str | None = None
     """The task that is not corrected for multiple tests. By default, the first."""
-    subset: Literal["all", "stated", "unstated"] = "all"
+    subset: Literal["all", "stated", "unstated", "pictured", "unpictured", "pictured_unstated"] = "all"
     """The part of the primary task that the report's answer is about."""
     margin: Share = 0.02
     """A difference in accuracy smaller than this counts as no effect."""
@@ -234,6 +310,8 @@ class Arm(Section):
     images: Literal["matched", "shuffled", "none"] = "matched"
     trained: bool = True
     """An untrained arm is the pretrained tower as it is."""
+    says: bool = False
+    """Whether it learns its teacher's labels in the `say` stage. If not, it only replays text there."""
     losses: dict[str, Weight] = {}
     """Weights that differ from the study's."""
     controls: list[str] = []
@@ -259,6 +337,7 @@ class Config(Section):
     losses: dict[str, Weight] = {}
     """Weights of `blind`, `contrastive`, `caption` and `replay` (by default 1), and of the other objectives (0)."""
     train: Train = Train()
+    say: Say | None = None
     eval: Eval = Eval()
     verdict: Verdict = Verdict()
     arms: dict[str, Arm] = {}
@@ -299,8 +378,24 @@ class Config(Section):
                 raise ValueError(f"the arm {name} has no loss to train on; raise losses.blind, or leave the arm out")
             if {"contrastive", "siglip"} <= self.loss_weights(arm).keys():
                 raise ValueError("siglip takes the place of CLIP's loss; set losses.contrastive to 0")
+            if arm.says and not (self.say and arm.trained):
+                raise ValueError(f"the arm {name} says, so it must be trained, and the config needs a say section")
+            if arm.says and self.say and arm.images != "none":
+                for kind, needed in {"contrastive": {"contrastive", "siglip"}, "head": {"caption"}}.items():
+                    if kind in self.say.teachers and needed.isdisjoint(self.loss_weights(arm)):
+                        raise ValueError(f"no loss of the arm {name} trains the teacher '{kind}'; use probe")
             if not arm.trained and not self.model.text.name:
                 raise ValueError(f"the untrained arm {name} needs a pretrained text tower; leave it out")
+        return self
+
+    @model_validator(mode="after")
+    def _stages_are_used(self) -> Self:
+        if self.verdict.subset.endswith(("pictured", "pictured_unstated")) and not self.say:
+            raise ValueError("only a study with a say section has pictured and unpictured subsets")
+        if self.say and (self.train.frozen_text_layers or self.say.batch_size < self.train.accumulate):
+            raise ValueError("the say stage needs no frozen text layers, and a batch that train.accumulate can split")
+        if self.say and len(self.arms) > 1 and not any(arm.says for arm in self.arms.values()):
+            raise ValueError("no arm uses the say section; give some arms `says: true`")
         return self
 
     @model_validator(mode="after")
@@ -308,6 +403,9 @@ class Config(Section):
         train, vision = self.train, self.model.vision
         if train.accumulate > train.batch_size:
             raise ValueError("train.accumulate splits the batch, so it cannot exceed train.batch_size")
+        by_token = any("token_contrastive" in self.loss_weights(arm) for arm in self.arms.values())
+        if train.read_every and (by_token or not self.model.word_projection.hidden):
+            raise ValueError("train.read_every needs model.word_projection, and no token_contrastive loss")
         if train.patch_dropout and (vision.mode == "frozen" or vision.grid):
             raise ValueError("train.patch_dropout needs a vision tower that is trained, with no grid")
         if train.frozen_vision_layers and vision.mode != "finetune":
@@ -316,9 +414,20 @@ class Config(Section):
 
     def loss_weights(self, arm: Arm) -> dict[str, float]:
         """The losses that an arm trains on: those with a weight, whose inputs it has."""
-        has = {"captions": True, "images": arm.images != "none", "corpus": self.data.text is not None}
+        has = {"captions": True, "images": arm.images != "none", "corpus": self.data.text is not None, "lesson": False}
         weights = dict.fromkeys(ON_BY_DEFAULT, 1.0) | self.losses | arm.losses
         return {name: weight for name, weight in weights.items() if weight and has[OBJECTIVES[name]]}
+
+    def say_weights(self, arm: Arm) -> dict[str, float]:
+        """The losses of an arm's `say` stage. With none, it has no such stage."""
+        weights = {"say": ({"say": 1.0} | self.losses | arm.losses)["say"] * arm.says}
+        weights |= {"replay": self.loss_weights(arm).get("replay", 0)}
+        return {name: weight for name, weight in weights.items() if weight and self.say}
+
+    def readouts(self, wanted: Sequence[str]) -> list[str]:
+        """Those that this run has."""
+        losses = set(self.loss_weights(self.arm) if self.arm.trained else ())
+        return [name for name in wanted if any(needed <= losses for needed in READOUTS[name])]
 
     def for_run(self, arm: str, seed: int) -> "Config":
         """The config of one run: one arm and one seed."""

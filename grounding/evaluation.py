@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from grounding.config import READOUTS
 from grounding.run_folder import (
     MODEL,
     is_ours,
@@ -17,11 +18,11 @@ from grounding.run_folder import (
     sole_writer,
 )
 from grounding.sources import planted_world
-from grounding_datasets.errors import GroundingError, UsageError
+from grounding_datasets.errors import GroundingError, UsageError, suggestion
 from grounding_datasets.files import StrPath, as_strings, log, write_jsonl
 from grounding_datasets.tables import read_rows
 from grounding_eval.grading import grade
-from grounding_eval.questions import Scorer, continuations
+from grounding_eval.questions import Scorer, Task, continuations
 from grounding_eval.scores import QUESTIONS, ROWS, SUMMARY, question_texts, read_summary, write_scores
 from grounding_eval.tasks import load_tasks
 
@@ -58,6 +59,23 @@ class OpenModel:
     def scorer(self) -> Scorer:
         return self._loaded[0]
 
+    def read_out(self, task: Task, wanted: Sequence[str]) -> dict[str, float]:
+        """The accuracy under those of the wanted readouts that this model has."""
+        if not wanted or not self.config:
+            return {}
+        from grounding.readouts import read_out
+
+        names = self.config.readouts(wanted)
+        return read_out(task, names, *self._joint) if names else {}
+
+    @cached_property
+    def _joint(self) -> tuple[Any, Any]:
+        from grounding.building import load_model
+        from grounding_encoders.hardware import choose_device
+
+        model, tokenizer, _ = load_model(Path(self.name))
+        return model.to(choose_device(self._device)), tokenizer
+
     def describe(self) -> dict[str, Any]:
         seed = self.config.seed if self.config and self.config.arm.trained else None
         return {"model": self.name, "seed": seed, **self._loaded[1]}
@@ -73,10 +91,16 @@ def evaluate(
     seed: int = 0,
     device: str = "auto",
     plain: bool = False,
+    readouts: Sequence[str] = (),
 ) -> dict[str, Any]:
     """Score a model on text-only tasks. Tasks that `out` already holds for this model are kept and not redone."""
     opened, folder = OpenModel(model, device, plain), Path(out)
     loaded = load_tasks(as_strings(tasks), limit, shots, seed, planted_world(opened.config) if opened.config else None)
+    for name in readouts:
+        if name not in READOUTS:
+            raise UsageError(f"There is no readout '{name}'. {suggestion(name, READOUTS)}")
+        if not opened.config or not opened.config.readouts([name]):
+            raise UsageError(f"The {name} readout needs a run trained with {' and '.join(sorted(READOUTS[name][0]))}.")
     if is_ours(folder):
         raise GroundingError(f"{folder} is a run or a study, whose scores must stay as they are. Choose another --out.")
     summary: dict[str, Any] = opened.describe() | {"tasks": {}}
@@ -101,6 +125,10 @@ def evaluate(
                 rows += new_rows
                 texts += question_texts([task])
                 write_jsonl(folder / QUESTIONS, texts)
+                write_scores(folder, rows, summary)
+            own = summary["tasks"][task.name]
+            if more := opened.read_out(task, [name for name in readouts if f"acc_{name}" not in own]):
+                own |= more
                 write_scores(folder, rows, summary)
     return summary | {"tasks": {task.name: summary["tasks"][task.name] for task in loaded}}
 

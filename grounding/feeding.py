@@ -34,28 +34,40 @@ class Feeder:
 
     def step(self, number: int) -> Step:
         """Steps count from 0."""
-        size, accumulate = self.config.train.batch_size, self.config.train.accumulate
+        size, sighted = self.config.train.batch_size, self.config.arm.images != "none"
         samples, captions = self.samples(number)
-        texts, passages = list(chain(*captions)), self._passages(number)
+        texts, passages = list(chain(*captions)), self.passages(number)
         step = Step(pairs=len(texts), tokens=target_count(texts + passages), digest=digest(texts, passages))
-        sighted, parts = self.config.arm.images != "none", self.ranks.count * accumulate
-        for part in range(self.ranks.number * accumulate, (self.ranks.number + 1) * accumulate):
-            own = _share(size, part, parts)
+        every = self.config.train.read_every
+        read = [own[: place % every == 0] for place, own in enumerate(captions)] if every else captions
+        for part, parts in self.own_parts():
+            own = share(size, part, parts)
             batch = Batch(
-                TextBatch.of(list(chain(*captions[own])), self.packing, self.put, target_count(texts)),
+                TextBatch.of(list(chain(*read[own])), self.packing, self.put, sum(map(target_count, read))),
                 self.put(self.prepared.images.get(samples[own])) if sighted else torch.empty(0),
-                seats_for(list(map(target_count, captions[own])), self.put),
-                dropout_seed=stream_seed(self.config.seed, "dropout", number, *[part] * bool(part)),
+                seats_for(list(map(target_count, read[own])), self.put),
             )
-            if passages:
-                # Sharded ranks must make the same passes, so a part with no passage reads one token.
-                read = passages[_share(len(passages), part, parts)] or [[0]]
-                batch.passages = TextBatch.of(read, self.packing, self.put, target_count(passages))
-            step.parts.append(batch)
+            if every and sighted:
+                batch.all_captions = TextBatch.of(list(chain(*captions[own])), self.packing, self.put)
+            step.parts.append(self.completed(batch, number, passages, part, parts))
         if sighted:
             image_ids = [shard.image_ids[row] for shard, row in samples]
-            step.pairing = Pairing.of(image_ids, captions, _share(size, self.ranks.number, self.ranks.count), self.put)
+            step.pairing = Pairing.of(image_ids, captions, share(size, self.ranks.number, self.ranks.count), self.put)
         return step
+
+    def own_parts(self) -> list[tuple[int, int]]:
+        """The number of each of this rank's parts, with the count of all ranks' parts."""
+        each = self.config.train.accumulate
+        return [(self.ranks.number * each + part, self.ranks.count * each) for part in range(each)]
+
+    def completed(self, batch: Batch, number: int, passages: list[list[int]], part: int, parts: int) -> Batch:
+        """With the part's dropout and its passages."""
+        batch.dropout_seed = stream_seed(self.config.seed, "dropout", number, *[part] * bool(part))
+        if passages:
+            # Sharded ranks must make the same passes, so a part with no passage reads one token.
+            read = passages[share(len(passages), part, parts)] or [[0]]
+            batch.passages = TextBatch.of(read, self.packing, self.put, target_count(passages))
+        return batch
 
     def samples(self, number: int) -> tuple[list[Any], list[list[list[int]]]]:
         """Where each image of a step is, and the tokens of its captions."""
@@ -65,7 +77,7 @@ class Feeder:
         tokens = iter(encode_captions(self.tokenizer, texts, self.config.data.max_caption_tokens))
         return [pair.image for pair in pairs], [[next(tokens) for _ in pair.captions] for pair in pairs]
 
-    def _passages(self, number: int) -> list[list[int]]:
+    def passages(self, number: int) -> list[list[int]]:
         corpus, text = self.prepared.corpus, self.config.data.text
         if not corpus or not text:
             return []
@@ -73,7 +85,7 @@ class Feeder:
         return corpus.passages(number * text.passages, (number + 1) * text.passages, seed).tolist()
 
 
-def _share(size: int, part: int, parts: int) -> slice:
+def share(size: int, part: int, parts: int) -> slice:
     return slice(size * part // parts, size * (part + 1) // parts)
 
 

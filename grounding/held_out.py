@@ -66,6 +66,6 @@ class HeldOut:
         image_features = [self.model.image_features(self._look(part)).cpu() for part in chunks(images, _BATCH_SIZE)]
         texts = [caption for own in captions for caption in own[:captions_each]]
         batches = map(self._text, chunks(encode_captions(self.tokenizer, texts, self.max_caption_tokens), _BATCH_SIZE))
-        text_features = [self.model.text_features(text, self.model.read(text)).cpu() for text in batches]
+        text_features = [self.model.text_features(text).cpu() for text in batches]
         recall = retrieval_recall(torch.cat(image_features).numpy(), torch.cat(text_features).numpy(), owners)
         return {**recall, "images": len(images), "captions": len(owners)}

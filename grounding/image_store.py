@@ -17,6 +17,7 @@ from grounding_datasets.files import atomic, cache_dir, digest
 from grounding_datasets.images import Encoded, central_square
 from grounding_datasets.progress import bar, chunks
 from grounding_datasets.shards import Shard
+from grounding_encoders.hardware import keep_freed_memory
 from grounding_encoders.vision import VisionTower
 
 PREPROCESSING_VERSION = 1
@@ -74,21 +75,16 @@ def bytes_per_image(tower: VisionTower, frozen: bool) -> int:
     return 2 * tower.token_count * tower.width if frozen else 3 * tower.image_size**2
 
 
-def fill_store(
-    shards: Sequence[Shard], tower: VisionTower, frozen: bool, identity: object, device: torch.device
-) -> ImageStore:
-    """The cache's name depends on a frozen tower's `identity` (weights and settings), the size and the images."""
-    size, each = tower.image_size, bytes_per_image(tower, frozen)
-    if not frozen and each * sum(map(len, shards)) > MOST_CACHED_PIXEL_BYTES:
+def fill_pixels(shards: Sequence[Shard], size: int) -> ImageStore:
+    if 3 * size**2 * sum(map(len, shards)) > MOST_CACHED_PIXEL_BYTES:
         return ImageStore(size)
-    store = ImageStore(size, digest(PREPROCESSING_VERSION, size, frozen and identity))
-    missing = [shard for shard in shards if len(shard) and not store.path(shard).exists()]
-    count, free = sum(map(len, missing)), shutil.disk_usage(cache_dir("images")).free
-    if count * each > free:
-        raise GroundingError(
-            f"Caching the images needs {count * each / 1e9:.1f} GB, and {cache_dir('images')} has {free / 1e9:.1f} GB "
-            "free. Point GROUNDING_CACHE at a larger disk, or lower model.vision.grid."
-        )
+    return _fill(
+        ImageStore(size, digest(PREPROCESSING_VERSION, size, False)), shards, 3 * size**2, torch.as_tensor, 256
+    )
+
+
+def fill_features(shards: Sequence[Shard], tower: VisionTower, identity: object, device: torch.device) -> ImageStore:
+    """The cache's name depends on the frozen tower's `identity` (weights and settings), the size and the images."""
 
     @torch.inference_mode()
     def encode(pixels: torch.Tensor) -> torch.Tensor:
@@ -97,12 +93,32 @@ def fill_store(
             raise GroundingError("The vision tower's features do not fit 16-bit floats. Set its mode to finetune.")
         return tokens
 
+    keep_freed_memory()
+    size = tower.image_size
+    store = ImageStore(size, digest(PREPROCESSING_VERSION, size, identity))
+    batch_size = 256 if device.type == "cuda" else math.ceil(2e5 / size**2)
+    return _fill(store, shards, bytes_per_image(tower, True), encode, batch_size)
+
+
+def _fill(
+    store: ImageStore,
+    shards: Sequence[Shard],
+    each: int,
+    encode: Callable[[torch.Tensor], torch.Tensor],
+    batch_size: int,
+) -> ImageStore:
+    missing = [shard for shard in shards if len(shard) and not store.path(shard).exists()]
+    count, free = sum(map(len, missing)), shutil.disk_usage(cache_dir("images")).free
+    if count * each > free:
+        raise GroundingError(
+            f"Caching the images needs {count * each / 1e9:.1f} GB, and {cache_dir('images')} has {free / 1e9:.1f} GB "
+            "free. Point GROUNDING_CACHE at a larger disk, or lower model.vision.grid."
+        )
     with bar("Caching images", total=count, unit=" images") as progress:
         for shard in missing:
             with FileLock(store.path(shard).with_suffix(".lock")):
                 if not store.path(shard).exists():
-                    batch_size = 256 if device.type == "cuda" or not frozen else math.ceil(2e5 / size**2)
-                    _write(store, shard, encode if frozen else torch.as_tensor, batch_size, progress.update)
+                    _write(store, shard, encode, batch_size, progress.update)
     return store
 
 

@@ -1,6 +1,7 @@
 """The joint model. Images never enter the text tower, so it is the same network in every arm and exports as it is."""
 
 import math
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -11,8 +12,9 @@ from torch import Tensor, nn
 from grounding.batches import Batch, TextBatch
 from grounding.config import Config
 from grounding_encoders.head import Seats, SightedHead
-from grounding_encoders.layers import hold_frozen_statistics
+from grounding_encoders.layers import blocks_of, hold_frozen_statistics, outputs_of
 from grounding_encoders.output_layer import OutputLayer
+from grounding_encoders.projection import ImageProjection, WordProjection
 from grounding_encoders.text import hidden_states
 from grounding_encoders.vision import VisionTower
 
@@ -22,6 +24,7 @@ MAX_LOGIT_SCALE = 100.0
 @dataclass
 class Outputs:
     text_states: Tensor  # [real tokens, text width]
+    early_states: Tensor | None  # the same after the first block, if an objective reads them
     passage_states: Tensor | None
     image_tokens: Tensor  # [images, 1 + patches, image width]; empty in an arm without images
 
@@ -32,14 +35,25 @@ class Bridge(nn.Module):
     text_mean: Tensor
     text_std: Tensor
 
-    def __init__(self, text_width: int, image_width: int, study: Config) -> None:
+    def __init__(self, text: Any, image_width: int, study: Config) -> None:
         super().__init__()
-        config, sigmoid = study.model, "siglip" in study.loss_weights(study.arm)
+        text_width = text.get_output_embeddings().in_features
+        config, losses = study.model, study.loss_weights(study.arm)
+        sigmoid = "siglip" in losses
         self.head = SightedHead(text_width, image_width, config.head.width, config.head.heads, config.head.layers)
-        self.text_projection = nn.Linear(text_width, config.embed_dim)
-        self.image_projection = nn.Sequential(nn.LayerNorm(image_width), nn.Linear(image_width, config.embed_dim))
+        self.text_projection: nn.Module = (
+            WordProjection(text.get_input_embeddings().weight, config.embed_dim, **dict(config.word_projection))
+            if config.word_projection.hidden
+            else nn.Linear(text_width, config.embed_dim)
+        )
+        self.image_projection = ImageProjection(image_width, config.embed_dim, **dict(config.image_projection))
         self.log_logit_scale = nn.Parameter(torch.tensor(math.log(10 if sigmoid else 1 / 0.07)))
         self.logit_bias = nn.Parameter(torch.tensor(-10.0)) if sigmoid else None
+        self.token_projection = self.imagination = None
+        if "token_contrastive" in losses:
+            self.token_projection = nn.Sequential(nn.LayerNorm(text_width), nn.Linear(text_width, config.embed_dim))
+        if "imagine" in losses:
+            self.imagination = nn.Linear(text_width, 2 * image_width)
         self.register_buffer("text_mean", torch.zeros(text_width))
         self.register_buffer("text_std", torch.ones(text_width))
 
@@ -63,9 +77,12 @@ class JointModel(nn.Module):
 
     def forward(self, batch: Batch) -> Outputs:
         # All text goes first, so that the tower draws the same dropout masks in every arm.
-        text_states = self.read(batch.text)
+        wanted = self.bridge is not None and self.bridge.token_projection is not None
+        with outputs_of(blocks_of(self.text)[0]) if wanted else nullcontext([]) as early:
+            text_states = self.read(batch.text)
+        early_states = batch.text.unpacked(early[0]) if early else None
         passage_states = None if batch.passages is None else self.read(batch.passages)
-        return Outputs(text_states, passage_states, self.look(batch.images))
+        return Outputs(text_states, early_states, passage_states, self.look(batch.images))
 
     def train(self, mode: bool = True) -> Self:
         super().train(mode)
@@ -73,10 +90,10 @@ class JointModel(nn.Module):
         return self
 
     def read(self, text: TextBatch) -> Tensor:
-        return hidden_states(self.text, **text.inputs()).flatten(0, 1).index_select(0, text.places)
+        return text.unpacked(hidden_states(self.text, **text.inputs()))
 
     def look(self, images: Tensor) -> Tensor:
-        return images.float() if self.vision is None else self.vision(images)
+        return images.float() if self.vision is None or not len(images) else self.vision(images)
 
     def sight(self, states: Tensor, image_tokens: Tensor, seats: Seats, kept: Any = None) -> Tensor:
         """The states after each has looked at its image."""
@@ -86,14 +103,26 @@ class JointModel(nn.Module):
         """These texts' share of the mean over all the step's tokens."""
         return self.output_layer.summed_loss(predictors, text.targets) / text.step_targets
 
-    def text_features(self, text: TextBatch, states: Tensor) -> Tensor:
+    def text_summary(self, text: TextBatch, states: Tensor) -> Tensor:
         # The mean, because GPT-2 reads its end token as the start of a new document and forgets the caption there.
         sums = torch.zeros(len(text.lengths), states.shape[1], device=states.device)
-        mean = sums.index_add(0, text.owners, states.float()) / text.lengths.unsqueeze(1)
-        return F.normalize(self.bridge.text_projection(self.bridge.standardize(mean)).float(), dim=-1)
+        return self.bridge.standardize(sums.index_add(0, text.owners, states.float()) / text.lengths.unsqueeze(1))
+
+    def text_features(self, text: TextBatch, states: Tensor | None = None) -> Tensor:
+        """`states` saves reading the text again."""
+        project = self.bridge.text_projection
+        if isinstance(project, WordProjection):
+            features = project(self.text.get_input_embeddings()(text.words), text.word_of_token, text.lengths)
+        else:
+            features = project(self.text_summary(text, self.read(text) if states is None else states))
+        return F.normalize(features.float(), dim=-1)
+
+    def imagine(self, text: TextBatch, states: Tensor) -> Tensor:
+        """[texts, 2, image width]: a pooled token and a mean patch."""
+        return self.bridge.imagination(self.text_summary(text, states)).unflatten(1, (2, -1))
 
     def image_features(self, image_tokens: Tensor) -> Tensor:
-        return F.normalize(self.bridge.image_projection(image_tokens[:, 0]).float(), dim=-1)
+        return F.normalize(self.bridge.image_projection(image_tokens).float(), dim=-1)
 
     @property
     def logit_scale(self) -> Tensor:

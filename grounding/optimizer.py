@@ -5,10 +5,12 @@ from collections import defaultdict
 
 import torch
 
-from grounding.config import Config
+from grounding.config import Config, Say
 from grounding.model import JointModel
+from grounding_encoders.layers import blocks_of
 
 PRETRAINED_LR = 5e-5
+_BETAS = 0.9, 0.98
 
 
 def build_optimizer(model: JointModel, config: Config) -> torch.optim.Optimizer:
@@ -24,7 +26,21 @@ def build_optimizer(model: JointModel, config: Config) -> torch.optim.Optimizer:
             rate = (train.embedding_lr or text_rate) if parameter is embeddings else rates[name.partition(".")[0]]
             members[rate, train.weight_decay if parameter.ndim > 1 else 0.0].append(parameter)
     groups = [{"params": group, "peak_lr": rate, "weight_decay": decay} for (rate, decay), group in members.items()]
-    return torch.optim.AdamW(groups, betas=(0.9, 0.98), fused=True)
+    return torch.optim.AdamW(groups, betas=_BETAS, fused=True)
+
+
+def build_say_optimizer(model: JointModel, settings: Say) -> torch.optim.Optimizer:
+    """Freezes all that it does not train. Nothing is decayed, as most embeddings get no gradient."""
+    model.requires_grad_(False)
+    groups = [{"params": [model.text.get_input_embeddings().weight], "peak_lr": settings.embedding_lr}]
+    if settings.lr:
+        groups += [
+            {"params": [each for block in blocks_of(model.text) for each in block.parameters()], "peak_lr": settings.lr}
+        ]
+    for group in groups:
+        for parameter in group["params"]:  # type: ignore[attr-defined]
+            parameter.requires_grad_()
+    return torch.optim.AdamW(groups, betas=_BETAS, weight_decay=0, fused=True)
 
 
 def set_rates(optimizer: torch.optim.Optimizer, step: int, steps: int, warmup: float) -> None:

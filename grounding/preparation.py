@@ -15,8 +15,10 @@ from filelock import FileLock
 
 from grounding import building
 from grounding.config import Config
-from grounding.image_store import ImageStore, fill_store
+from grounding.image_store import ImageStore, fill_features, fill_pixels
 from grounding.metrics import require_trackers
+from grounding.saying import pixels
+from grounding.saying.syllabus import Syllabus, draw_up, refuse_task_prompts
 from grounding.sources import Split, open_split, planted_world
 from grounding_datasets.corpus import Corpus, corpus_lines, tokenize_corpus
 from grounding_datasets.errors import GroundingError, UsageError, suggestion
@@ -45,7 +47,10 @@ class Prepared:
     corpus: Corpus | None
     tokenizer: str  # a folder or a hub id
     images: ImageStore
+    test_images: ImageStore
     image_width: int
+    syllabus: Syllabus | None
+    small_images: ImageStore  # for the teacher that looks at pixels
     tasks: list[Task]
     record: dict[str, Any]  # what the report needs to know about the inputs
 
@@ -82,15 +87,33 @@ def prepare(config: Config, device_name: str | None = None) -> Prepared:
     digests |= {"tasks": digest([task.digest for task in tasks]), "tokenizer": digest(tokenizer.get_vocab())}
     digests["text tower"] = _check_text_tower(config, tokenizer)
 
-    images, image_width, vision = ImageStore(0), 0, None
+    syllabus, small_images = None, ImageStore(0)
+    if config.say:
+        refuse_task_prompts(config.say, tasks)
+        syllabus = draw_up(config.say, train.pooled, tokenizer)
+        digests["nouns"] = digest(syllabus.nouns)
+        if "pixels" in config.say.teachers:
+            small_images = fill_pixels(train.pooled.shards, pixels.IMAGE_SIZE)
+
+    images = test_images = ImageStore(0)
+    image_width, vision = 0, None
     if any(arm.images != "none" for arm in config.arms.values()):
         tower, settings = building.vision_tower(config.model, 0), config.model.vision
         weights = None if settings.mode == "new" else weights_digest(tower)
         vision, image_width = {"text_supervised": tower.text_supervised, "weights": weights}, tower.width
         digests["vision tower"] = weights
         building.set_up_vision(tower, config)  # So that a tower that cannot do it is refused before any run.
-        shards = [shard for split in (train, validation, test) for shard in split.pooled.shards]
-        images = fill_store(shards, tower, settings.mode == "frozen", (weights, settings.model_dump()), device)
+        splits_alike = [train, validation] + [test] * (not settings.test_image_size)
+        shards = [shard for split in splits_alike for shard in split.pooled.shards]
+        identity = weights, settings.model_dump(exclude={"test_image_size"})
+        if settings.mode == "frozen":
+            images = test_images = fill_features(shards, tower, identity, device)
+        else:
+            images = test_images = fill_pixels(shards, tower.image_size)
+        if settings.test_image_size:
+            tower = building.vision_tower(config.model, 0, for_test=True)
+            vision["test_weights"] = weights_digest(tower)  # Some libraries resize the position embeddings.
+            test_images = fill_features(test.pooled.shards, tower, identity, device)
 
     corpus = None
     if config.data.text:
@@ -110,8 +133,21 @@ def prepare(config: Config, device_name: str | None = None) -> Prepared:
         "versions": {"python": platform.python_version()}
         | {name: version(name) for name in ("grounding", "torch", "transformers", "timm", "open_clip_torch", "pillow")},
     }
-    tasks = audit.tasks_with_subsets()
-    return Prepared(train, validation.pooled, test.pooled, corpus, tokenizer_name, images, image_width, tasks, record)
+    tasks = audit.tasks_with_subsets(syllabus.pictured if syllabus else None)
+    return Prepared(
+        train,
+        validation.pooled,
+        test.pooled,
+        corpus,
+        tokenizer_name,
+        images,
+        test_images,
+        image_width,
+        syllabus,
+        small_images,
+        tasks,
+        record,
+    )
 
 
 class _TrainingText:

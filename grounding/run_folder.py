@@ -17,9 +17,10 @@ from grounding_eval.scores import QUESTIONS, ROWS, SUMMARY
 FOLDER_FORMAT = 1
 CONFIG, INPUTS = "config.yaml", "inputs.json"  # in a study and in each run
 MODEL, METRICS, CHECKPOINT = "model", "metrics.jsonl", "checkpoint.safetensors"
+LESSON = "lesson.json"
 TRAINING, SIGHT_WEIGHTS = "training.json", "sight.safetensors"  # inside MODEL
 _WRITTEN_HERE = [CONFIG, INPUTS, MODEL, METRICS, CHECKPOINT, ROWS, SUMMARY, QUESTIONS, "runs", "tables", "figures"]
-_WRITTEN_HERE += ["report.json", "report.html", "report.md"]
+_WRITTEN_HERE += [LESSON, "report.json", "report.html", "report.md"]
 _CLAIM_LOCK = ".claim.lock"
 # These do not change what is asked, so a run may continue under other values.
 _ONLY_HOW = {"checkpoint_every", "accumulate", "compile", "activation_checkpointing", "parallel", "trackers"}

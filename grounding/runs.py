@@ -44,7 +44,10 @@ def execute_run(
             # From the saved files, so that the scores are those of the model that users get.
             model = OpenModel(folder, device)
             graded = {task.name: grade(task, model.scorer) for task in prepared.tasks}
-            summary = model.describe() | {"tasks": {name: summary for name, (_, summary) in graded.items()}}
+            summaries = {
+                task.name: graded[task.name][1] | model.read_out(task, config.eval.readouts) for task in prepared.tasks
+            }
+            summary = model.describe() | {"tasks": summaries}
             write_scores(folder, (row for rows, _ in graded.values() for row in rows), summary)
 
 
@@ -58,8 +61,11 @@ def _train_and_save(config: Config, prepared: Prepared, folder: Path, ranks: Ran
         "precision": str(training_dtype(model.to(device).text, config.train.precision)).removeprefix("torch."),
         "torch": torch.__version__,
     }
-    progress = Trainer(config, prepared, model, tokenizer, folder, ranks).train() if config.arm.trained else Progress()
-    record |= asdict(progress) | {"parameters": sum(each.numel() for each in model.parameters() if each.requires_grad)}
+    record |= asdict(Progress()) | {"parameters": sum(parameter.numel() for parameter in model.parameters())}
+    if config.arm.trained:
+        trainer = Trainer(config, prepared, model, tokenizer, folder, ranks)
+        record |= asdict(trainer.train()) | {"parameters": trainer.trained_parameters}
+        del trainer  # and the optimizer's memory with it
     if config.train.compile or (ranks.count > 1 and config.train.parallel == "fsdp"):
         weights = collected(weights_of(model), ranks)
         if ranks.leads:
@@ -67,7 +73,7 @@ def _train_and_save(config: Config, prepared: Prepared, folder: Path, ranks: Ran
     if not ranks.leads:
         return
     if len(prepared.test):
-        test = HeldOut(model.eval(), tokenizer, config.data.max_caption_tokens, prepared.images, prepared.test)
+        test = HeldOut(model.eval(), tokenizer, config.data.max_caption_tokens, prepared.test_images, prepared.test)
         record["caption_loss"] = test.caption_losses(IMAGE_USE_CAPTIONS)
         if model.bridge is not None:
             record["retrieval"] = test.retrieval()

@@ -89,8 +89,9 @@ def _select(config: Config, only: str | None) -> list[tuple[str, int]]:
 
 def _require_enough_samples(config: Config) -> None:
     processes, train = launched_rank()[1], config.train
-    if train.batch_size < processes * train.accumulate:
+    size = min([train.batch_size // (train.read_every or 1), *([config.say.batch_size] if config.say else [])])
+    if size < processes * train.accumulate:
         raise UsageError(
-            f"train.batch_size is the whole step's, and {train.batch_size} samples are too few for {processes} "
+            f"A batch size is the whole step's, and {size} samples are too few for {processes} "
             f"processes of {train.accumulate} parts each. Raise it."
         )

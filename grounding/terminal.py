@@ -12,6 +12,7 @@ from grounding.reporting.wording import Table, level
 
 Result = dict[str, Any]
 _SHOWN_PROBLEMS = 20
+_READOUTS = ("acc_similarity", "acc_imagination")
 
 
 def _show(table: Table) -> None:
@@ -55,7 +56,7 @@ def compared(result: Result) -> None:
 def evaluated(result: Result) -> None:
     columns = [
         name
-        for name in ("acc", "acc_norm", "acc_prior", "acc_single", "prompt_spread", "chance", "constant")
+        for name in ("acc", "acc_norm", "acc_prior", "acc_single", *_READOUTS, "prompt_spread", "chance", "constant")
         if any(name in task for task in result["tasks"].values())
     ]
     rows = []

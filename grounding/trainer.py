@@ -1,7 +1,9 @@
 """The one training loop. Arms differ only in the config that it is given."""
 
 import math
-from contextlib import closing, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager, nullcontext
+from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -11,20 +13,22 @@ from torch import Tensor
 
 from grounding.batches import Step, TextBatch
 from grounding.building import set_up_for_training
-from grounding.checkpoints import Progress, restore_checkpoint, save_checkpoint
+from grounding.checkpoints import Progress, restore_optimizer, restore_weights, save_checkpoint
 from grounding.config import Config
 from grounding.feeding import Feeder, prefetched
 from grounding.held_out import HeldOut
 from grounding.learner import Learner
 from grounding.metrics import FlopCounter, Row, Speedometer, metrics_log
 from grounding.model import JointModel
-from grounding.optimizer import build_optimizer, set_rates
+from grounding.optimizer import build_optimizer, build_say_optimizer, set_rates
 from grounding.preparation import Prepared
-from grounding.ranks import Ranks, all_weights_present, whole
+from grounding.ranks import Ranks, all_weights_present, shaped_like, whole
 from grounding.run_folder import CHECKPOINT
+from grounding.saying.stage import SentenceFeeder, nudges, only_nouns_learn, write_lesson
+from grounding.saying.teachers import Teacher
 from grounding.stopping import deferred_stop
 from grounding_datasets.errors import GroundingError
-from grounding_datasets.files import digest, log
+from grounding_datasets.files import log
 from grounding_datasets.progress import bar
 from grounding_encoders.hardware import keep_freed_memory, training_dtype
 
@@ -32,74 +36,120 @@ VALIDATION_IMAGES = 200
 _CALIBRATION_CAPTIONS = 256
 
 
+@dataclass
+class Stage:
+    """A span of steps with its own data, losses, optimizer and schedule."""
+
+    steps: range
+    feed: Callable[[int], Step]
+    weights: dict[str, float]
+    optimizer: torch.optim.Optimizer
+
+
 class Trainer:
     def __init__(
         self, config: Config, prepared: Prepared, model: JointModel, tokenizer: Any, folder: Path, ranks: Ranks
     ) -> None:
         self.config, self.model, self.folder, self.ranks = config, model, folder, ranks
+        self.prepared, self.tokenizer = prepared, tokenizer
         self.feeder = Feeder(config, prepared, model.text, tokenizer, ranks)
-        self.validation = HeldOut(
-            model, tokenizer, config.data.max_caption_tokens, prepared.images, prepared.validation
-        )
-        self.weights = config.loss_weights(config.arm)
         if model.bridge is not None and config.model.text.name:
             self.calibrate()
         set_up_for_training(model, config)
+        self.trained_parameters = sum(each.numel() for each in model.parameters() if each.requires_grad)
         dtype = training_dtype(model.text, config.train.precision)
         self.learner = Learner(model, ranks, config.train.parallel, dtype)
-        self.optimizer = build_optimizer(model, config)
-        self.parameters = list(model.parameters())
         self.progress = Progress()
+        self.stage = Stage(
+            range(config.train.steps), self.feeder.step, config.loss_weights(config.arm), build_optimizer(model, config)
+        )
         keep_freed_memory()
 
     def train(self) -> Progress:
-        settings, checkpoint = self.config.train, self.folder / CHECKPOINT
-        if checkpoint.exists():
-            self.progress = restore_checkpoint(checkpoint, self.model, self.optimizer)
-        progress, speed = self.progress, Speedometer()
+        if (self.folder / CHECKPOINT).exists():
+            self.progress = restore_weights(self.folder / CHECKPOINT, self.model)
+        first, leads = self.progress.step, self.ranks.leads
+        with metrics_log(self.folder, self.config, first) if leads else nullcontext(len) as record:
+            self.run_stage(record)
+            if self.config.say_weights(self.config.arm):
+                with self.say_stage() as self.stage:
+                    self.run_stage(record)
+        return self.progress
+
+    def run_stage(self, record: Callable[[Row], object]) -> None:
+        settings, progress, stage = self.config.train, self.progress, self.stage
+        if stage.steps.start < progress.step < stage.steps.stop:
+            restore_optimizer(self.folder / CHECKPOINT, stage.optimizer)
+        speed, remaining = Speedometer(), range(progress.step, stage.steps.stop)
         self.model.train()
         with (
             deferred_stop() as stop,
-            metrics_log(self.folder, self.config, progress.step) if self.ranks.leads else nullcontext(len) as record,
-            closing(prefetched(self.feeder.step, range(progress.step, settings.steps))) as steps,
-            bar(f"Training {self.config.run_name}", initial=progress.step, total=settings.steps) as shown,
+            closing(prefetched(stage.feed, remaining)) as steps,
+            bar(f"Training {self.config.run_name}", initial=progress.step, total=stage.steps.stop) as shown,
         ):
             for step in speed.watching(steps):
                 terms = self.take_step(step)
-                stopping = self.ranks.largest(stop.signal)
-                last = progress.step == settings.steps
-                saving = stopping or (progress.step % settings.checkpoint_every == 0 and not last)
-                validating = progress.step % settings.validate_every == 0 or last
-                if progress.step == 1 or progress.step % settings.log_every == 0 or saving or validating:
+                stopping, done = self.ranks.largest(stop.signal), progress.step
+                saving = stopping or (done % settings.checkpoint_every == 0 and done != stage.steps.stop)
+                validating = done % settings.validate_every == 0 or done == stage.steps.stop
+                if done == stage.steps.start + 1 or done % settings.log_every == 0 or saving or validating:
                     row = self.finite_values(terms) | speed.reading(progress.step_flops)
                     progress.seconds += speed.seconds
                     shown.set_postfix_str(_summary(row), refresh=False)
                     record(row | (self.validate() if validating else {}))
                     if saving:
-                        save_checkpoint(checkpoint, self.model, self.optimizer, progress, self.ranks)
+                        save_checkpoint(self.folder / CHECKPOINT, self.model, stage.optimizer, progress, self.ranks)
                     speed.restart()
                 if stopping:
                     stop.signal = stopping
-                    log.warning("Stopped and saved at step %d. The same command goes on from there.", progress.step)
+                    log.warning("Stopped and saved at step %d. The same command goes on from there.", done)
                     break
                 shown.update()
-        return progress
 
     def take_step(self, step: Step) -> dict[str, Tensor]:
         """Nothing here waits for the device."""
-        settings, progress = self.config.train, self.progress
-        set_rates(self.optimizer, progress.step, settings.steps, settings.warmup)
-        with nullcontext() if progress.step_flops else FlopCounter() as counter:
-            terms = self.learner.backpropagate(step, self.weights)
-        gradient_norm = torch.nn.utils.clip_grad_norm_(self.parameters, settings.clip_norm)
-        self.optimizer.step()
-        self.optimizer.zero_grad()
+        settings, progress, stage = self.config.train, self.progress, self.stage
+        set_rates(stage.optimizer, progress.step - stage.steps.start, len(stage.steps), settings.warmup)
+        with (
+            FlopCounter() if progress.step == stage.steps.start or not progress.step_flops else nullcontext() as counter
+        ):
+            terms = self.learner.backpropagate(step, stage.weights)
+        parameters = [parameter for group in stage.optimizer.param_groups for parameter in group["params"]]
+        gradient_norm = torch.nn.utils.clip_grad_norm_(parameters, settings.clip_norm)
+        stage.optimizer.step()
+        stage.optimizer.zero_grad()
         self.model.clamp_logit_scale()
         if counter:
             progress.step_flops = counter.total * self.ranks.count
-        progress.step, progress.tokens = progress.step + 1, progress.tokens + step.tokens
-        progress.tokens_digest = digest(progress.tokens_digest, step.digest)
+        progress.count(step)
         return terms | {"gradient_norm": whole(gradient_norm) / self.ranks.count}  # Each rank gives a share.
+
+    @contextmanager
+    def say_stage(self) -> Iterator[Stage]:
+        config, syllabus = self.config, self.prepared.syllabus
+        assert syllabus and config.say
+        if config.arm.says and self.progress.step == config.train.steps:
+            with self.evaluating():
+                context = config, self.prepared, syllabus, self.model, self.tokenizer
+                labels = {name: Teacher(name, *context).soft_labels() for name in config.say.properties}
+                table = self.model.text.get_input_embeddings()
+                change = nudges(table.weight, syllabus, labels, self.tokenizer)
+            with torch.no_grad():
+                table.weight += shaped_like(table.weight, change)
+            if self.ranks.leads:
+                write_lesson(self.folder, syllabus, labels)
+            self.ranks.largest(0)  # All read what the leader wrote.
+        steps = range(config.train.steps, config.train.steps + config.say.steps)
+        feed = SentenceFeeder(self.feeder, syllabus, self.folder).step
+        with only_nouns_learn(self.model, syllabus, self.tokenizer):
+            yield Stage(steps, feed, config.say_weights(config.arm), build_say_optimizer(self.model, config.say))
+
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        self.model.eval()
+        with all_weights_present(self.learner.network), torch.compiler.set_stance("force_eager"):
+            yield
+        self.model.train()
 
     @torch.no_grad()
     def calibrate(self) -> None:
@@ -110,7 +160,7 @@ class Trainer:
     def finite_values(self, shares: dict[str, Tensor]) -> Row:
         """NaN never leaves the weights, so a check before each log line and checkpoint is enough."""
         values = dict(zip(shares, self.ranks.total(torch.stack(list(shares.values()))).tolist(), strict=True))
-        if self.weights.keys() & {"contrastive", "siglip"}:
+        if self.stage.weights.keys() & {"contrastive", "siglip", "token_contrastive"}:
             values["logit_scale"] = whole(self.model.logit_scale.detach()).item()
         for name, value in values.items():
             if not math.isfinite(value):
@@ -122,15 +172,15 @@ class Trainer:
         return {"step": self.progress.step, **values}
 
     def validate(self) -> Row:
-        if not len(self.validation.shards):
+        prepared, longest = self.prepared, self.config.data.max_caption_tokens
+        if not len(prepared.validation):
             return {}
-        self.model.eval()
-        with all_weights_present(self.learner.network), torch.compiler.set_stance("force_eager"):
-            row = self.validation.caption_losses(VALIDATION_IMAGES)
+        with self.evaluating():
+            held_out = HeldOut(self.model, self.tokenizer, longest, prepared.images, prepared.validation)
+            row = held_out.caption_losses(VALIDATION_IMAGES)
             if self.model.bridge is not None:
-                recall = self.validation.retrieval(VALIDATION_IMAGES, captions_each=1)
+                recall = held_out.retrieval(VALIDATION_IMAGES, captions_each=1)
                 row |= {f"{way}_r1": recall[way]["r1"] for way in ("text_to_image", "image_to_text")}
-        self.model.train()
         return {f"validation_{name}": value for name, value in row.items()}
 
 

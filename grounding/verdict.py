@@ -1,7 +1,9 @@
 """From stored scores to contrasts and verdicts. Needs no torch."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +14,7 @@ import pyarrow.compute as pc
 from grounding.config import Verdict
 from grounding_datasets.errors import GroundingError, UsageError, suggestion
 from grounding_datasets.files import StrPath, as_strings
+from grounding_eval.questions import subsets_of
 from grounding_eval.scores import Scores, read_scores, require_same_questions
 from grounding_eval.statistics import Clustering, Estimate, holm, judge, paired_estimate
 
@@ -32,6 +35,7 @@ class Part:
     metric: str  # acc, or logprob for a task that has no right answers
     values: dict[str, np.ndarray]
     logprobs: dict[str, np.ndarray] | None
+    constant: np.ndarray | None  # [rows], for a probe about single objects
 
 
 def _parts(arms: Mapping[str, Sequence[Scores]]) -> Iterator[Part]:
@@ -46,12 +50,29 @@ def _parts(arms: Mapping[str, Sequence[Scores]]) -> Iterator[Part]:
             pc.index_in(column, names).to_numpy()
             for column in (rows["cluster"], pc.coalesce(rows["partner"], rows["cluster"]))
         )
-        for subset in ["all", *sorted(pc.drop_null(rows["subset"]).unique().to_pylist())]:
-            keep = np.full(len(rows), True) if subset == "all" else rows["subset"].to_numpy() == subset
+        for subset, keep in _subsets(rows).items():
             kept = {arm: value[:, keep] for arm, value in values.items()}
             kept_logprobs = {arm: value[:, keep] for arm, value in logprobs.items()} if accuracy and logprobs else None
             items, clustering = len(rows["item"].filter(keep).unique()), Clustering(clusters[keep], partners[keep])
-            yield Part(task, subset, items, clustering, "acc" if accuracy else "logprob", kept, kept_logprobs)
+            metric, constant = "acc" if accuracy else "logprob", _best_constant(rows["right_choices"].filter(keep))
+            yield Part(task, subset, items, clustering, metric, kept, kept_logprobs, constant)
+
+
+def _subsets(rows: pa.Table) -> dict[str, np.ndarray]:
+    kinds: dict[str, np.ndarray] = defaultdict(lambda: np.full(len(rows), False))
+    stated, pictured = (rows[name].combine_chunks().dictionary_encode("encode") for name in ("subset", "pictured"))
+    for (s, subset), (p, shown) in product(*(enumerate(own.dictionary.to_pylist()) for own in (stated, pictured))):
+        for name in subsets_of(subset, shown):
+            kinds[name] |= (stated.indices.to_numpy() == s) & (pictured.indices.to_numpy() == p)
+    return {name: kinds[name] for name in sorted(kinds, key=lambda name: (name != "all", name)) if kinds[name].any()}
+
+
+def _best_constant(right_choices: pa.ChunkedArray) -> np.ndarray | None:
+    """Whether each row is answered by the one choice that answers the most."""
+    if right_choices.null_count:
+        return None
+    right = right_choices.to_numpy()[:, None] >> np.arange(63) & 1
+    return right[:, right.sum(0).argmax()]
 
 
 def _column(arms: Mapping[str, Sequence[Scores]], task: str, column: str) -> dict[str, np.ndarray] | None:
@@ -103,7 +124,13 @@ def _scores(part: Part, first: Scores) -> Iterator[dict[str, Any]]:
     for arm, values in part.values.items():
         where = {"task": part.task, "subset": part.subset, "arm": arm, "metric": part.metric, "items": part.items}
         means = {"mean": float(values.mean()), "by_seed": values.mean(1).tolist()}
-        yield where | means | {name: baselines.get(name) for name in ("chance", "constant")}
+        score = where | means | {name: baselines.get(name) for name in ("chance", "constant")}
+        if part.constant is not None:
+            over = _describe(paired_estimate(values - part.constant, part.clustering), 1, Verdict())
+            score |= {
+                f"over_constant{end}": over[key] for end, key in (("", "delta"), ("_low", "low"), ("_high", "high"))
+            }
+        yield score
 
 
 def _contrasts(parts: list[Part], arm: str, control: str, settings: Verdict) -> list[dict[str, Any]]:

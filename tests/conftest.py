@@ -1,5 +1,6 @@
 import json
 import os
+import signal
 import threading
 from collections import Counter
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -21,6 +22,7 @@ settings.load_profile("quick")
 def private_cache(tmp_path_factory):
     os.environ["GROUNDING_CACHE"] = str(tmp_path_factory.mktemp("cache"))
     os.environ.pop("GROUNDING_DATA", None)
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell ignores it for jobs in the background.
     remote.RETRY_PAUSES = (0.01, 0.01, 0.01)
 
 

@@ -20,6 +20,8 @@ SMALL_WORLD = {
 ONE_TASK = SMALL_WORLD | {"eval.tasks": ["world_color"]}
 DROPOUT = {f"model.text.config.{name}_pdrop": 0.1 for name in ("embd", "attn", "resid")}
 DROPOUT["model.vision.options.hidden_dropout_prob"] = 0.1
+COLOR = {"words": ["red", "green", "blue", "yellow"], "frames": ["some {noun} is", "every {noun} is"]}
+SAY = {"properties": {"color": COLOR}, "steps": 4, "batch_size": 48, "embedding_lr": 0.03, "lr": 0}
 
 
 def stored(run):

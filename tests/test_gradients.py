@@ -20,6 +20,11 @@ from grounding_encoders.tokenization import load_tokenizer
 from helpers import DROPOUT, ONE_TASK, picture, write_tar
 
 SIGLIP = {"losses": {"contrastive": 0, "siglip": 0.5, "caption": 2}}
+WORDS = {
+    "model.word_projection.hidden": 16,
+    "train.read_every": 1,
+    "model.image_projection": {"patches": True, "hidden": 8},
+}
 ALONE = Ranks()
 
 
@@ -51,7 +56,7 @@ def trainer_for(overrides, ranks=ALONE):
 def gradients(overrides, ranks=ALONE):
     """With the loss terms."""
     trainer = trainer_for(overrides, ranks)
-    terms = trainer.learner.backpropagate(trainer.feeder.step(0), trainer.weights)
+    terms = trainer.learner.backpropagate(trainer.feeder.step(0), trainer.stage.weights)
     found = {name: parameter.grad.view(parameter.shape) for name, parameter in trainer.model.named_parameters()}
     found |= {name: ranks.total(term) for name, term in terms.items()}
     return {name: tensor.flatten() for name, tensor in collected(found, ranks).items()}
@@ -60,11 +65,11 @@ def gradients(overrides, ranks=ALONE):
 def features_of_both_passes(overrides):
     trainer, seen = trainer_for(overrides), []
     trainer.learner.network.register_forward_hook(lambda _, __, output: seen.append(output[0]))
-    trainer.learner.backpropagate(trainer.feeder.step(0), trainer.weights)
+    trainer.learner.backpropagate(trainer.feeder.step(0), trainer.stage.weights)
     return seen[: len(seen) // 2], seen[len(seen) // 2 :]
 
 
-@pytest.mark.parametrize("loss", [{}, SIGLIP])
+@pytest.mark.parametrize("loss", [{}, SIGLIP, {"losses": {"token_contrastive": 0.3, "imagine": 1}}, WORDS])
 @pytest.mark.parametrize("parts", [2, 3, 4, 8])
 def test_accumulated_gradients_equal_the_whole_batchs(tmp_path, loss, parts):
     overrides = uneven_data(tmp_path) | loss
@@ -141,5 +146,5 @@ def test_the_flop_count_is_torchs(tmp_path):
     )
     for counter in (ours := FlopCounter()), (theirs := FlopCounterMode(display=False)):
         with counter:
-            trainer.learner.backpropagate(trainer.feeder.step(0), trainer.weights)
+            trainer.learner.backpropagate(trainer.feeder.step(0), trainer.stage.weights)
     assert ours.total == theirs.get_total_flops() > 0

@@ -17,11 +17,17 @@ import grounding
 from grounding.image_store import ImageStore
 from grounding.ranks import join
 from grounding.trainer import Trainer
-from helpers import DROPOUT, ONE_TASK, as_options, pairs, read_rows, stored, write_tar
+from helpers import COLOR, DROPOUT, ONE_TASK, SAY, as_options, pairs, read_rows, stored, write_tar
 from test_gradients import SIGLIP, gradients, uneven_data
 
 METHODS = ("ddp", "fsdp")
 CASES = {"clip": {}, "siglip": SIGLIP, "accumulated": {"train.accumulate": 2}, "odd": {"train.batch_size": 7}}
+CASES["by token"] = {"losses": {"token_contrastive": 0.3, "imagine": 1}}
+SAYING = ONE_TASK | {
+    "say": SAY | {"properties": {"color": COLOR | {"teachers": {"head": 1, "text": 1}}}},
+    "arms": {"grounded": {"says": True}},
+    "train.log_every": 1,
+}
 RUN = DROPOUT | {"train.steps": 5, "train.log_every": 1, "train.validate_every": 2, "train.threads": 1}
 LAYOUTS = {"one shard": [12], "unequal shards": [3, 51], "many shards": [6] * 17}
 
@@ -44,6 +50,7 @@ def each_rank(folder):
             if found := gradients(settings | changes, ranks):
                 save_file(found, folder / f"{method}-{case}.safetensors")
         grounding.train(None, out=folder / f"{method}-whole", overrides=settings | RUN)
+        grounding.train(None, out=folder / f"{method}-said", overrides=SAYING | {"train.parallel": method})
 
         def stopping(trainer, step, take_step=Trainer.take_step):
             if trainer.progress.step == 2 and ranks.number == 1:
@@ -107,6 +114,14 @@ def test_one_process_continues_the_checkpoint_of_two_and_logs_the_same(done, met
         for path in (folder / "alone", folder / f"{method}-whole", folder / f"{method}-stopped")
     )
     assert others == 2 * [[pytest.approx(row, rel=1e-3) for row in alone]] and "validation_right_image" in alone[1]
+
+
+def test_two_ranks_say_as_one_does(done):
+    grounding.train(None, out=done[0] / "alone-said", overrides=SAYING)
+    alone, *others = (
+        [row["say"] for row in read_rows(done[0] / f"{name}-said/metrics.jsonl")[7:]] for name in ("alone", *METHODS)
+    )
+    assert len(alone) == 4 and others == 2 * [pytest.approx(alone, rel=1e-3)]
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)

@@ -1,6 +1,7 @@
 """What can be done to any tower's stack of blocks: freezing, recomputing, compiling and dropping patches."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -20,16 +21,23 @@ def blocks_of(network: nn.Module) -> list[nn.Module]:
     return [block for member in members for block in blocks_of(member)]
 
 
+@contextmanager
+def outputs_of(block: nn.Module) -> Iterator[list[Tensor]]:
+    """The hidden states that the block gives at each call."""
+    outputs: list[Tensor] = []
+    with block.register_forward_hook(lambda _, __, own: outputs.append(own if isinstance(own, Tensor) else own[0])):
+        yield outputs
+
+
 def freeze_first(network: nn.Module, count: int, run: Callable[[], object]) -> None:
     """Freeze `count` blocks and all that feeds them. That is found from the graph of `run`, as names differ."""
-    blocks, outputs = blocks_of(network), []
+    blocks = blocks_of(network)
     if count > len(blocks):
         raise UsageError(f"Cannot freeze {count} layers of a tower that has {len(blocks)}. Freeze fewer.")
-    with blocks[count - 1].register_forward_hook(lambda _, __, output: outputs.append(output)):
+    with outputs_of(blocks[count - 1]) as outputs:
         run()
-    output = outputs[0] if isinstance(outputs[0], Tensor) else outputs[0][0]
     parameters = [parameter for parameter in network.parameters() if parameter.requires_grad]
-    gradients = torch.autograd.grad(output.sum(), parameters, allow_unused=True)
+    gradients = torch.autograd.grad(outputs[0].sum(), parameters, allow_unused=True)
     for parameter, gradient in zip(parameters, gradients, strict=True):
         parameter.requires_grad_(gradient is None)
     for block in blocks[:count]:

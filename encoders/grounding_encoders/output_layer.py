@@ -36,8 +36,13 @@ class OutputLayer:
         logits = raw if self.scale == 1 else raw * self.scale
         return self.cap * (logits / self.cap).tanh() if self.cap else logits
 
-    def logits(self, states: Tensor) -> Tensor:
-        return self.finish(self.linear(states))
+    def logits(self, states: Tensor, tokens: Tensor | None = None) -> Tensor:
+        """Of all tokens, or of these alone."""
+        weight, bias = (
+            each if each is None or tokens is None else each.index_select(0, tokens)
+            for each in (self.linear.weight, self.linear.bias)
+        )
+        return self.finish(torch.nn.functional.linear(states, weight, bias))
 
     def summed_loss(self, states: Tensor, targets: Tensor) -> Tensor:
         """The cross-entropy of [tokens] targets, given [tokens, width] states."""

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from grounding_datasets.errors import GroundingError
+from grounding_datasets.errors import GroundingError, UsageError
 from grounding_encoders.hub import build_config, load_pretrained, loading
 from grounding_encoders.tokenization import start_token
 
@@ -27,12 +27,37 @@ def load_language_model(name: str) -> Any:
         return _prepared(load_pretrained(AutoModelForCausalLM, name), name)
 
 
-def new_language_model(settings: dict[str, Any], tokenizer: Any) -> Any:
+def new_language_model(settings: dict[str, Any], tokenizer: Any, narrow_first_block: bool = False) -> Any:
     tokens = {"bos_token_id": start_token(tokenizer), "eos_token_id": tokenizer.eos_token_id, "pad_token_id": None}
     name = str(settings.get("model_type"))
     with loading("language model", name):
+        settings = settings | _narrow_first_block(settings) if narrow_first_block else settings
         config = build_config(settings, vocab_size=len(tokenizer), **tokens)
         return _prepared(AutoModelForCausalLM.from_config(config, dtype=torch.float32), name)
+
+
+def _narrow_first_block(settings: dict[str, Any]) -> dict[str, Any]:
+    """Settings under which the first block sees only the current and the previous token, wherever it is loaded."""
+    config = build_config({"model_type": settings.get("model_type", "")})
+    others = settings.get("num_layers", settings.get("num_hidden_layers", config.num_hidden_layers)) - 1
+    if config.model_type == "gpt_neo":
+        return {"attention_types": [[["local"], 1], [["global"], others]], "window_size": 2}
+    if config.model_type in ("qwen2", "qwen3"):
+        layers = ["sliding_attention"] + ["full_attention"] * others
+        return {"layer_types": layers, "use_sliding_window": True, "sliding_window": 2}
+    raise UsageError(
+        f"A {config.model_type} model cannot store a narrow first block. Use gpt_neo, which is much like GPT-2, qwen2 "
+        "or qwen3."
+    )
+
+
+def untie_embeddings(lm: Any) -> None:
+    """So that a word's meaning as input can change, and not its chance as output."""
+    output = lm.get_output_embeddings()
+    if output.weight is lm.get_input_embeddings().weight:
+        output.weight = torch.nn.Parameter(output.weight.detach().clone())
+        lm.config.tie_word_embeddings = False
+        lm.all_tied_weights_keys = lm.get_expanded_tied_weights_keys(all_submodels=True)
 
 
 def _prepared(lm: Any, name: str) -> Any:

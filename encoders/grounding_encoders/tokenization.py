@@ -48,6 +48,10 @@ def start_token(tokenizer: Any) -> int:
     return tokenizer.eos_token_id if tokenizer.bos_token_id is None else tokenizer.bos_token_id
 
 
+def adds_start(tokenizer: Any) -> bool:
+    return tokenizer("a")["input_ids"][0] == start_token(tokenizer)
+
+
 def encode_plain(tokenizer: Any, texts: list[str]) -> list[list[int]]:
     """No special token is added, and one that a text spells out stays text."""
     options = {"add_special_tokens": False, "split_special_tokens": True, "return_attention_mask": False}

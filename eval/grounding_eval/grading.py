@@ -5,11 +5,11 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from statistics import fmean
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
-from grounding_eval.questions import Question, Score, Scorer, Task
+from grounding_eval.questions import LanguageModel, Question, Score, Scorer, Task, subsets_of
 
 Row = dict[str, Any]
 
@@ -17,7 +17,7 @@ Row = dict[str, Any]
 def grade(task: Task, scorer: Scorer) -> tuple[list[Row], dict[str, Any]]:
     rows = [_identity(task, question) for question in task.questions]
     if task.kind == "similarity":
-        summary = _grade_similarity(task, scorer, rows)
+        summary = _grade_similarity(task, cast(LanguageModel, scorer), rows)
     else:
         requests = [request for question in task.questions for request in question.requests + question.neutral]
         scores = iter(scorer.score(requests))
@@ -34,7 +34,8 @@ def grade(task: Task, scorer: Scorer) -> tuple[list[Row], dict[str, Any]]:
 
 def _identity(task: Task, question: Question) -> Row:
     row = {"task": task.name, "item": question.item, "cluster": question.cluster, "prompt": question.prompt}
-    optional = {"partner": question.partner, "group": question.group, "subset": question.subset}
+    optional: dict[str, Any] = {"partner": question.partner, "group": question.group, "subset": question.subset}
+    optional |= {"pictured": question.pictured}
     return row | {"correct": None, "question": question.digest} | {k: v for k, v in optional.items() if v is not None}
 
 
@@ -56,6 +57,8 @@ def _grade_choice(question: Question, own: list[Score], neutral: list[Score]) ->
         # Among the choices, so that merely getting used to the prompt's form gains nothing.
         "logprob": float(logprobs[question.label] - np.logaddexp.reduce(logprobs)),
     }
+    if len(question.objects) == 1 and len(own) < 63:
+        row["right_choices"] = sum(1 << choice for choice in range(len(own)) if _is_right(question, choice))
     if neutral:
         row["correct_prior"] = _is_right(question, int((logprobs - [score.logprob for score in neutral]).argmax()))
     if question.ratings:
@@ -81,7 +84,7 @@ _GRADERS: dict[str, Callable[[Question, list[Score], list[Score]], Row]] = {
 }
 
 
-def _grouped(rows: list[Row], names: Callable[[Row], Sequence[str]]) -> dict[str, list[Row]]:
+def _grouped(rows: list[Any], names: Callable[[Any], Sequence[str]]) -> dict[str, list[Any]]:
     groups = defaultdict(list)
     for row in rows:
         for name in names(row):
@@ -109,15 +112,14 @@ def _summarize_answers(task: Task, rows: list[Row]) -> dict[str, Any]:
     columns = {f"acc{variant}": f"correct{variant}" for variant in ("", "_norm", "_prior", "_single")} | {
         "spearman": "spearman"
     }
-    summary: dict[str, Any] = {name: accuracy(rows, column) for name, column in columns.items() if column in rows[0]}
+    summary: dict[str, Any] = {
+        name: accuracy(rows, column) for name, column in columns.items() if all(column in row for row in rows)
+    }
     if task.kind == "greedy":
         summary["perplexity"] = math.exp(-accuracy(rows, "logprob"))
     else:
-        summary["baselines"] = {
-            subset: baselines(questions, paired=task.kind == "pairs")
-            for subset in ("all", "stated", "unstated")
-            if (questions := [question for question in task.questions if subset in ("all", question.subset)])
-        }
+        subsets = _grouped(task.questions, lambda question: subsets_of(question.subset, question.pictured))
+        summary["baselines"] = {name: baselines(part, paired=task.kind == "pairs") for name, part in subsets.items()}
         summary |= summary["baselines"]["all"]
     # "0/swapped" is prompt 0 with the objects in the other order.
     prompts = {name: accuracy(part) for name, part in _grouped(rows, lambda row: [row["prompt"].split("/")[0]]).items()}
@@ -153,7 +155,7 @@ def _summarize_text(task: Task, rows: list[Row]) -> dict[str, Any]:
     }
 
 
-def _grade_similarity(task: Task, scorer: Scorer, rows: list[Row]) -> dict[str, Any]:
+def _grade_similarity(task: Task, scorer: LanguageModel, rows: list[Row]) -> dict[str, Any]:
     first, second = (scorer.word_vectors([question.choices[n] for question in task.questions]) for n in (0, 1))
     cosines = (first * second).sum(1) / np.linalg.norm(first, axis=1) / np.linalg.norm(second, axis=1)
     for question, row, cosine in zip(task.questions, rows, cosines.tolist(), strict=True):

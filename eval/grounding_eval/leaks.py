@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
-from grounding_eval.questions import Task
+from grounding_eval.questions import Question, Task
 
 NGRAM = 8
 _SAME_WORD = {"grey": "gray", "men": "man", "women": "woman", "children": "child", "people": "person", "feet": "foot"}
@@ -85,14 +85,16 @@ class LeakAudit:
                 for ngram in _ngrams(words):
                     self.overlapping.update(self._ngrams.pop(ngram, ()))
 
-    def tasks_with_subsets(self) -> list[Task]:
-        def subset(task: Task, item: str) -> str:
-            return "stated" if self.statements[task.name, item] else "unstated"
+    def tasks_with_subsets(self, pictured_nouns: Iterable[str] | None = None) -> list[Task]:
+        pictured = None if pictured_nouns is None else set(map(words_of, pictured_nouns))
+
+        def marked(question: Question, item: Item) -> Question:
+            subset = "stated" if self.statements[item] else "unstated"
+            shown = None if pictured is None else pictured.issuperset(map(words_of, question.objects))
+            return replace(question, subset=subset, pictured=shown)
 
         return [
-            replace(
-                task, questions=[replace(q, subset=subset(task, q.item)) if q.objects else q for q in task.questions]
-            )
+            replace(task, questions=[marked(q, (task.name, q.item)) if q.objects else q for q in task.questions])
             for task in self.tasks
         ]
 

@@ -21,6 +21,8 @@ class Score(NamedTuple):
 class Scorer(Protocol):
     def score(self, requests: Sequence[Request]) -> list[Score]: ...
 
+
+class LanguageModel(Scorer, Protocol):
     def word_vectors(self, words: Sequence[str]) -> np.ndarray: ...
 
 
@@ -37,6 +39,7 @@ class Question:
     partner: str | None = None  # the second cluster of an item about two objects
     group: str | None = None  # a part of the task that is reported apart; "a/b" counts towards "a" too
     subset: str | None = None  # stated or unstated
+    pictured: bool | None = None  # whether the training images show the objects
     neutral: tuple[Request, ...] = ()  # the same requests about nothing in particular, for the prior
     ratings: tuple[float, ...] = ()  # what people said
     objects: tuple[str, ...] = ()  # what a probe is about, for the leak audit
@@ -45,6 +48,12 @@ class Question:
     @property
     def digest(self) -> str:
         return digest(self.requests, self.choices, self.label)[:10]
+
+
+def subsets_of(subset: str | None, pictured: bool | None) -> list[str]:
+    """The parts of a task that an item counts towards."""
+    names = ["all", subset, None if pictured is None else "pictured" if pictured else "unpictured"]
+    return [name for name in names if name] + ["pictured_unstated"] * (bool(pictured) and subset == "unstated")
 
 
 def continuations(context: str, choices: Sequence[str]) -> tuple[Request, ...]:

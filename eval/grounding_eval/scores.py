@@ -20,7 +20,8 @@ ROWS, SUMMARY, QUESTIONS = "scores.jsonl", "scores.json", "questions.jsonl"
 REQUIRED = ("task", "item", "cluster", "prompt", "correct")
 _TEXT_COLUMNS = ("task", "item", "cluster", "prompt", "partner", "subset", "question")
 _SCHEMA = pa.schema(
-    {**dict.fromkeys(_TEXT_COLUMNS, pa.string()), "correct": pa.bool_(), "logprob": pa.float64()},
+    {**dict.fromkeys(_TEXT_COLUMNS, pa.string()), "correct": pa.bool_(), "logprob": pa.float64()}
+    | {"pictured": pa.bool_(), "right_choices": pa.int64()}
 )
 
 
@@ -96,7 +97,10 @@ def _read_loosely(path: Path) -> pa.Table:
             raise GroundingError(f"{row.where}: 'correct' is {correct!r}. Write true, false or a number from 0 to 1.")
         if logprob is not None and not (isinstance(logprob, int | float) and np.isfinite(logprob)):
             raise GroundingError(f"{row.where}: 'logprob' is {logprob!r}. Write a finite number.")
-        names = {name: None if row.cells.get(name) is None else str(row.cells[name]) for name in _TEXT_COLUMNS}
+        names: dict[str, Any] = {
+            name: None if row.cells.get(name) is None else str(row.cells[name]) for name in _TEXT_COLUMNS
+        }
+        names |= {"pictured": pictured} if isinstance(pictured := row.cells.get("pictured"), bool) else {}
         rows.append(names | {"correct": None if correct is None else float(correct), "logprob": logprob})
     return pa.Table.from_pylist(
         rows, _SCHEMA.set(_SCHEMA.get_field_index("correct"), pa.field("correct", pa.float64()))
@@ -125,6 +129,7 @@ def require_same_questions(first: Scores, other: Scores) -> None:
             "question": "the same items have other wording, examples or labels",
             "cluster": "the items are clustered differently",
             "partner": "the items are clustered differently",
+            "pictured": "the training captions name different objects",
             "subset": "the training texts state the answers of different items",
         }
         for column, why in differences.items():

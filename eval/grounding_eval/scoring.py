@@ -11,7 +11,7 @@ from torch import Tensor
 from grounding_datasets.errors import GroundingError
 from grounding_datasets.progress import bar, chunks
 from grounding_encoders.text import context_window, longest_maskable, read_and_predict
-from grounding_encoders.tokenization import encode_plain, start_token
+from grounding_encoders.tokenization import adds_start, encode_plain, start_token
 from grounding_eval.prefix_tree import Tokens, Tree, grow_trees
 from grounding_eval.questions import Request, Score
 
@@ -35,7 +35,7 @@ class LanguageModelScorer:
         self.tree_limit = 0 if plain else longest_maskable(lm)
         self.tokens_per_pass = tokens_per_pass or TOKENS_PER_PASS[lm.device.type]
         self.start = start_token(tokenizer)
-        self.adds_start = tokenizer("a")["input_ids"][0] == self.start
+        self.adds_start = adds_start(tokenizer)
 
     def settings(self) -> dict[str, Any]:
         return {

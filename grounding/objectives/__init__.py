@@ -11,6 +11,7 @@ from typing import Any
 
 # Each objective's module, and the input that an arm must have for it to apply.
 OBJECTIVES = {"blind": "captions", "contrastive": "images", "caption": "images", "replay": "corpus", "siglip": "images"}
+OBJECTIVES |= {"token_contrastive": "images", "imagine": "images", "say": "lesson"}
 ON_BY_DEFAULT = ("blind", "contrastive", "caption", "replay")
 
 

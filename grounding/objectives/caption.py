@@ -7,5 +7,6 @@ from grounding.model import JointModel, Outputs
 
 
 def losses(model: JointModel, batch: Batch, outputs: Outputs) -> dict[str, Tensor]:
+    assert batch.seats is not None
     sighted = model.sight(batch.text.predictors(outputs.text_states), outputs.image_tokens, batch.seats)
     return {"caption": model.token_loss(batch.text, sighted)}

@@ -13,7 +13,7 @@ NEVER = -1e9  # the logit of what is no candidate
 def features(model: JointModel, batch: Batch, outputs: Outputs) -> tuple[Tensor, Tensor]:
     """The scale is folded in, so that its gradient is counted once however the step is split."""
     images = model.image_features(outputs.image_tokens) * model.logit_scale
-    return images, model.text_features(batch.text, outputs.text_states)
+    return images, model.text_features(batch.all_captions or batch.text, outputs.text_states)
 
 
 def compare(images: Tensor, texts: Tensor, pairing: Pairing, ranks: Ranks) -> dict[str, Tensor]:

@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow.json
 
 from grounding.audits import audit
-from grounding.config import WORLD, Config
+from grounding.config import READOUTS, WORLD, Config
 from grounding.reporting.wording import answer
 from grounding.run_folder import is_finished, read_inputs, read_metrics, read_run_config, read_trained, run_path
 from grounding.verdict import analyze
@@ -21,6 +21,7 @@ from grounding_eval.scores import QUESTIONS, Scores, read_scores
 REPORT_FORMAT = 1
 _OTHER_MEASURES = ["acc_norm", "acc_prior", "acc_single", "prompt_spread", "spearman", "perplexity"]
 _OTHER_MEASURES += ["word_perplexity", "bits_per_byte", "truncated"]
+_OTHER_MEASURES += [f"acc_{name}{part}" for name in READOUTS for part in ("", "_unstated")]
 
 
 @dataclass
@@ -94,8 +95,10 @@ def _measures(scores: dict[str, list[Scores]]) -> Iterator[dict[str, Any]]:
 
     for task in next(iter(scores.values()))[0].tasks:
         found = {arm: [flat(run.summary["tasks"][task]) for run in runs] for arm, runs in scores.items()}
-        for measure in next(iter(found.values()))[0]:
-            means = {arm: fmean(run[measure] for run in runs) for arm, runs in found.items()}
+        for measure in dict.fromkeys(name for runs in found.values() for name in runs[0]):
+            means = {
+                arm: fmean(run[measure] for run in runs) if measure in runs[0] else None for arm, runs in found.items()
+            }
             if measure != "truncated" or any(means.values()):
                 yield {"task": task, "measure": measure, "means": means}
 

@@ -62,6 +62,9 @@ def answer(analysis: Report, config: Config) -> dict[str, str]:
     seeds = f"{analysis['seeds']} seed" + "s" * (analysis["seeds"] > 1)
     detail = f"The {arm} arm scored {level(score['mean'], metric)}{unit}: {against} "
     detail += f"({difference_unit}, 95% intervals, {seeds})."
+    if "over_constant" in score:
+        over = {key: score[f"over_constant{end}"] for key, end in (("delta", ""), ("low", "_low"), ("high", "_high"))}
+        detail += f" Against the best constant answer, it is {interval(over, metric)}."
     if verdict == "helps" and score["chance"] is not None and score["mean"] <= max(score["chance"], score["constant"]):
         detail += " That score is still no better than guessing or a constant answer."
     return {"verdict": verdict, "answer": f"{opening} {detail}"}
@@ -135,7 +138,9 @@ def held_out_table(report: Report) -> Table:
 
 
 def measures_table(report: Report) -> Table:
-    def cell(row: dict[str, Any], value: float) -> str:
+    def cell(row: dict[str, Any], value: float | None) -> str:
+        if value is None:
+            return MISSING
         correlation = row["measure"] == "spearman" or row["task"] not in scored
         percent = row["measure"].startswith(("acc", "prompt")) or row["measure"].endswith(" items")
         return (

@@ -136,7 +136,7 @@ class Model:
         def embed_texts(texts: list[str]) -> Tensor:
             tokens = encode_captions(tokenizer, texts, config.data.max_caption_tokens)
             batches = (TextBatch.of(part, Packing.of(model.text), put) for part in chunks(tokens, 128))
-            return torch.cat([model.text_features(text, model.read(text)) for text in batches])
+            return torch.cat([model.text_features(text) for text in batches])
 
         return embedders.Embedder(
             model,

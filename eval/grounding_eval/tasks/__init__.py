@@ -1,6 +1,7 @@
 """Finds tasks by name, group or file. `catalog.yaml` declares the built-in ones."""
 
 import importlib
+import re
 from collections.abc import Iterable
 from dataclasses import replace
 from functools import cache
@@ -12,13 +13,13 @@ import yaml
 from grounding_datasets.errors import GroundingError, UsageError, suggestion
 from grounding_datasets.files import expand_variables
 from grounding_datasets.world import PROPERTIES, World
-from grounding_eval import prompting
+from grounding_eval import prompting, selecting
 from grounding_eval.questions import Task
 from grounding_eval.tasks.custom import read_task_file
 from grounding_eval.tasks.downloads import find_file
 from grounding_eval.tasks.planted import world_task
 
-VARIANTS = ("answers_only", "random_labels")
+_ENDINGS = re.compile(r"(:(answers_only|random_labels|dev|test|[0-9]+))*$")
 WORLD_TASKS = {f"world_{name}": name for name in PROPERTIES}
 
 
@@ -46,23 +47,29 @@ def list_tasks() -> list[dict[str, Any]]:
 def load_tasks(
     names: Iterable[str], limit: int | None = None, shots: int = 0, seed: int = 0, world: World | None = None
 ) -> list[Task]:
-    """Each name is a task, a group or a file, optionally followed by `:answers_only` or `:random_labels`."""
+    """Each name is a task, a group, a file or probes joined by `+`, followed by any of `:dev`, `:test`, a sample's
+    size such as `:500`, and `:answers_only` or `:random_labels`."""
     if (limit is not None and limit < 1) or shots < 0:
         raise UsageError("The limit must be at least 1, and the number of shots at least 0.")
     wanted: dict[tuple[str, str], None] = {}
     for name in names:
-        base, _, variant = name.rpartition(":") if name.endswith(tuple(f":{v}" for v in VARIANTS)) else (name, "", "")
-        wanted |= {(member, variant): None for member in groups().get(base, [base])}
+        endings = _ENDINGS.search(name)[0]  # type: ignore[index]
+        base = name.removesuffix(endings)
+        wanted |= {(member, endings): None for member in groups().get(base, [base])}
     tasks: dict[str, Task] = {}
-    for name, variant in wanted:
+    for name, endings in wanted:
         whole = _load(name, world or World())
-        whole = replace(whole, name=f"{whole.name}:{variant}") if variant else whole
-        if variant == "answers_only":
-            whole = prompting.answers_only(whole)
+        whole, variants = replace(whole, name=whole.name + endings), endings.split(":")
+        for variant in variants:
+            whole = selecting.half(whole, variant) if variant in selecting.HALVES else whole
+            whole = prompting.answers_only(whole) if variant == "answers_only" else whole
         if whole.name in tasks:
             raise UsageError(f"Two tasks are called '{whole.name}'. Rename the file {name}.")
-        limited = prompting.first_items(whole, limit)
-        tasks[whole.name] = prompting.with_examples(limited, whole, shots, seed, variant == "random_labels")
+        sizes = [int(variant) for variant in variants if variant.isdigit()]
+        limited = prompting.first_items(selecting.sample(whole, min(sizes)) if sizes else whole, limit)
+        if not limited.questions:
+            raise UsageError(f"{whole.name} has no items. Use the whole task.")
+        tasks[whole.name] = prompting.with_examples(limited, whole, shots, seed, "random_labels" in variants)
     return list(tasks.values())
 
 
@@ -72,6 +79,8 @@ def _load(name: str, world: World) -> Task:
     if name in catalog()["tasks"]:
         return _load_built_in(name, catalog()["tasks"][name])
     path = Path(expand_variables(name))
+    if "+" in name and not path.suffix and not path.is_file():
+        return selecting.pooled([_load(part, world) for part in dict.fromkeys(name.split("+"))])
     if not path.suffix and not path.is_file():
         known = [*catalog()["tasks"], *WORLD_TASKS, *groups()]
         raise UsageError(f"There is no task, group or file '{name}'. {suggestion(name, known)}")

@@ -1,0 +1,42 @@
+"""Tasks made from others: several pooled, one half, or a sample. Each choice is by a hash, the same for everyone."""
+
+from dataclasses import replace
+
+from grounding_datasets.errors import UsageError
+from grounding_datasets.files import digest
+from grounding_eval.leaks import words_of
+from grounding_eval.prompting import first_items
+from grounding_eval.questions import Question, Task
+
+HALVES = ("dev", "test")
+
+
+def _subject(question: Question) -> str:
+    """The same for one object in any task, singular or plural."""
+    return " ".join(words_of(question.objects[0])) if len(question.objects) == 1 else question.cluster
+
+
+def pooled(tasks: list[Task]) -> Task:
+    if any(task.kind != "choice" or len(task.questions[0].objects) != 1 for task in tasks):
+        raise UsageError("Only probes about single objects can be joined with +, such as coda+memory_colors.")
+    questions = [
+        replace(q, item=f"{task.name}/{q.item}", cluster=_subject(q), prompt=f"{task.name} {q.prompt}", group=task.name)
+        for task in tasks
+        for q in task.questions
+    ]
+    return Task("+".join(task.name for task in tasks), questions)
+
+
+def half(task: Task, name: str) -> Task:
+    """A comparison of two objects is kept only if both are in the half."""
+
+    def belongs(subject: str | None) -> bool:
+        return subject is None or HALVES[int(digest(subject), 16) % 2] == name
+
+    return replace(task, questions=[q for q in task.questions if belongs(_subject(q)) and belongs(q.partner)])
+
+
+def sample(task: Task, size: int) -> Task:
+    shuffled = replace(task, questions=sorted(task.questions, key=lambda question: digest(question.item)))
+    kept = {question.item for question in first_items(shuffled, size).questions}
+    return replace(task, questions=[question for question in task.questions if question.item in kept])
