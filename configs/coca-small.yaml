@@ -40,7 +40,7 @@ model:
 losses: {blind: 0}
 
 train:
-  steps: 650
+  steps: 250
   batch_size: 64
   captions_per_image: 2
   patch_dropout: 0.25

@@ -1,4 +1,4 @@
-# Look, then say, on real photos, in under two hours on two cores. It needs GROUNDING_DATA (see docs/configs.md).
+# Look, then say, on real photos, sized for two cores. It needs GROUNDING_DATA (see docs/configs.md).
 # The settings were chosen on coda+memory_colors:dev, and the test half was run once they were fixed.
 seeds: [0, 1, 2, 3, 4]
 
@@ -26,7 +26,7 @@ model:
   head: {layers: 1}
 
 train:
-  steps: 4
+  steps: 8  # These teachers read a frozen tower and pixels, and need no joint training.
   batch_size: 16
   threads: 1
 
@@ -42,7 +42,7 @@ say:
         - Typical {nouns} were
 
 eval:
-  tasks: ["coda+memory_colors:test"]
+  tasks: ["coda+memory_colors:test", "piqa:500", "prost:500", "wikitext2:3"]
 
 verdict:
   subset: pictured

@@ -16,19 +16,19 @@ model:
   text: {name: distilbert/distilgpt2}
   vision: {name: facebook/dinov2-base, mode: frozen, image_size: 140, test_image_size: 196, grid: 3}
   head: {layers: 1}
-  image_projection: {patches: true, hidden: 1024, dropout: 0.3}
+  image_projection: {patches: true, hidden: 1024, dropout: 0.4}
   word_projection: {hidden: 1024, dropout: 0.2}
   embed_dim: 256
 
 losses: {blind: 0, caption: 0.3}
 
 train:
-  steps: 400
+  steps: 360
   batch_size: 250
   captions_per_image: 5
-  read_every: 12
+  read_every: 10
   frozen_text_layers: 6
-  new_lr: 2e-3
+  weight_decay: 1.5
   checkpoint_every: 100
 
 eval:

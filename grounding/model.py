@@ -1,7 +1,7 @@
 """The joint model. Images never enter the text tower, so it is the same network in every arm and exports as it is."""
 
 import math
-from contextlib import nullcontext
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -78,7 +78,8 @@ class JointModel(nn.Module):
     def forward(self, batch: Batch) -> Outputs:
         # All text goes first, so that the tower draws the same dropout masks in every arm.
         wanted = self.bridge is not None and self.bridge.token_projection is not None
-        with outputs_of(blocks_of(self.text)[0]) if wanted else nullcontext([]) as early:
+        with ExitStack() as stack:
+            early = stack.enter_context(outputs_of(blocks_of(self.text)[0])) if wanted else []
             text_states = self.read(batch.text)
         early_states = batch.text.unpacked(early[0]) if early else None
         passage_states = None if batch.passages is None else self.read(batch.passages)

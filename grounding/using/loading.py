@@ -28,7 +28,7 @@ from grounding_eval.retrieval import unit_length
 
 ImageLike = StrPath | Image.Image
 Images = Sequence[ImageLike] | ImageLike
-IMAGES_AT_ONCE = {"cpu": 16, "mps": 64, "cuda": 256}
+IMAGES_AT_ONCE = {"cpu": 8, "mps": 64, "cuda": 256}
 _TEXTS_AT_ONCE = 512
 
 
