@@ -15,7 +15,7 @@ from pathlib import Path
 import psutil
 from webdataset import TarWriter
 
-from grounding.config import Source
+from grounding.config_sections import Source
 from grounding.sources import packer_for
 
 _CAPTION_KEYS = [f"caption{number}" for number in range(5)]

@@ -2,8 +2,8 @@
 
     GROUNDING_DATA=... python benchmarks/teachers.py
 
-The study's joint stage is too short to train the contrastive space or the head, so this one trains them for longer, on a
-frozen text tower.
+The study's joint stage is too short to train the contrastive space or the head, so this one trains them for longer, on
+a frozen text tower.
 """
 
 import argparse

@@ -35,14 +35,18 @@ model:
       num_hidden_layers: 4
       num_attention_heads: 3
   head: {layers: 2, width: 128, heads: 4}
+  image_projection: {patches: true}
+  word_projection: {hidden: 128}
   embed_dim: 128
 
 losses: {blind: 0}
 
 train:
-  steps: 250
+  steps: 600
   batch_size: 64
-  captions_per_image: 2
+  captions_per_image: 5
+  read_every: 4
+  vision_lr: 5e-4
   patch_dropout: 0.25
   checkpoint_every: 1000
 

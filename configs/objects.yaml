@@ -42,7 +42,7 @@ say:
         - Typical {nouns} were
 
 eval:
-  tasks: ["coda+memory_colors:test", "piqa:500", "prost:500", "wikitext2:3"]
+  tasks: ["coda+memory_colors:test", "piqa:400", "prost:300", "wikitext2:2"]
 
 verdict:
   subset: pictured

@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from safetensors.torch import load_file, save_file
 
-from grounding.config import Config, Model
+from grounding.config import Config
+from grounding.config_sections import Model
 from grounding.model import Bridge, JointModel
 from grounding.run_folder import MODEL, SIGHT_WEIGHTS, read_run_config, read_trained
 from grounding_datasets.errors import GroundingError

@@ -5,7 +5,8 @@ from collections import defaultdict
 
 import torch
 
-from grounding.config import Config, Say
+from grounding.config import Config
+from grounding.config_sections import Say
 from grounding.model import JointModel
 from grounding_encoders.layers import blocks_of
 

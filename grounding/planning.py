@@ -13,8 +13,9 @@ import numpy as np
 import torch
 
 from grounding import building
-from grounding.config import WORLD, Config, Source
+from grounding.config import WORLD, Config
 from grounding.config_files import ConfigLike, Overrides, load_config
+from grounding.config_sections import Source
 from grounding.image_store import MOST_CACHED_PIXEL_BYTES, bytes_per_image
 from grounding.preparation import Prepared, prepare, study_tasks
 from grounding.ranks import Ranks
@@ -53,13 +54,15 @@ def plan(config: ConfigLike = None, *, overrides: Overrides = ()) -> dict[str, A
         for split in ("train", "validation", "test")
     }
     counts = {split: sum(count for count, _ in found) for split, found in glimpses.items()}
+    said = study.say.steps * study.say.batch_size // 5 if study.say else 0  # Five sentences cost about one pair.
     with tempfile.TemporaryDirectory() as folder, cpu_threads(study.train.threads):
         write_shards((sample for _, samples in glimpses["train"] for sample in samples), Path(folder) / "shards")
         small = {"train": [Source(path=f"{folder}/shards")], "validation": [], "test": [], "drop_stating": False}
-        rehearsal = study.model_copy(update={"data": study.data.model_copy(update=small)})
+        rehearsal = study.model_copy(update={"data": study.data.model_copy(update=small), "say": None})
         prepared = prepare(rehearsal)
         timed = {
-            arm: _rehearse(rehearsal.for_run(arm, 0), prepared, counts["test"], Path(folder)) for arm in study.arms
+            arm: _rehearse(rehearsal.for_run(arm, 0), prepared, counts["test"] + said, Path(folder))
+            for arm in study.arms
         }
         image_seconds, cache_bytes = _image_costs(study, prepared, sum(counts.values()), device)
     runs = planned_runs(study)
@@ -103,7 +106,7 @@ def _seconds(action: Callable[[], object]) -> float:
     return time.perf_counter() - start
 
 
-def _rehearse(config: Config, prepared: Prepared, test_images: int, folder: Path) -> dict[str, float]:
+def _rehearse(config: Config, prepared: Prepared, more_pairs: int, folder: Path) -> dict[str, float]:
     tokenizer = load_tokenizer(prepared.tokenizer)
     model = building.build_model(config, tokenizer, prepared.image_width).to(choose_device(config.device))
     seconds = 0.0
@@ -116,7 +119,7 @@ def _rehearse(config: Config, prepared: Prepared, test_images: int, folder: Path
 
         # The first step pays for setting up. Measuring a test image with its captions costs about as much as a pair.
         step_seconds = float(np.mean([step(number) for number in range(1 + _REHEARSED_STEPS)][1:]))
-        seconds += step_seconds * (config.train.steps + test_images / config.train.batch_size)
+        seconds += step_seconds * (config.train.steps + more_pairs / config.train.batch_size)
     scorer = LanguageModelScorer(model.text, tokenizer)
     for task in prepared.tasks:
         # Neighbors, because they share the most and the whole task will too.

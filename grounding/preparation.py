@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 from filelock import FileLock
 
 from grounding import building
@@ -98,22 +99,8 @@ def prepare(config: Config, device_name: str | None = None) -> Prepared:
     images = test_images = ImageStore(0)
     image_width, vision = 0, None
     if any(arm.images != "none" for arm in config.arms.values()):
-        tower, settings = building.vision_tower(config.model, 0), config.model.vision
-        weights = None if settings.mode == "new" else weights_digest(tower)
-        vision, image_width = {"text_supervised": tower.text_supervised, "weights": weights}, tower.width
-        digests["vision tower"] = weights
-        building.set_up_vision(tower, config)  # So that a tower that cannot do it is refused before any run.
-        splits_alike = [train, validation] + [test] * (not settings.test_image_size)
-        shards = [shard for split in splits_alike for shard in split.pooled.shards]
-        identity = weights, settings.model_dump(exclude={"test_image_size"})
-        if settings.mode == "frozen":
-            images = test_images = fill_features(shards, tower, identity, device)
-        else:
-            images = test_images = fill_pixels(shards, tower.image_size)
-        if settings.test_image_size:
-            tower = building.vision_tower(config.model, 0, for_test=True)
-            vision["test_weights"] = weights_digest(tower)  # Some libraries resize the position embeddings.
-            test_images = fill_features(test.pooled.shards, tower, identity, device)
+        images, test_images, image_width, vision = _store_images(config, [train, validation], test, device)
+        digests["vision tower"] = vision["weights"]
 
     corpus = None
     if config.data.text:
@@ -148,6 +135,25 @@ def prepare(config: Config, device_name: str | None = None) -> Prepared:
         tasks,
         record,
     )
+
+
+def _store_images(
+    config: Config, splits: list[Split], test: Split, device: torch.device
+) -> tuple[ImageStore, ImageStore, int, dict[str, Any]]:
+    """The stores for training and for testing, the width of the tower's tokens, and what to record about it."""
+    tower, settings = building.vision_tower(config.model, 0), config.model.vision
+    weights = None if settings.mode == "new" else weights_digest(tower)
+    record = {"text_supervised": tower.text_supervised, "weights": weights}
+    building.set_up_vision(tower, config)  # So that a tower that cannot do it is refused before any run.
+    shards = [shard for split in splits + [test] * (not settings.test_image_size) for shard in split.pooled.shards]
+    identity = weights, settings.model_dump(exclude={"test_image_size"})
+    frozen = settings.mode == "frozen"
+    images = fill_features(shards, tower, identity, device) if frozen else fill_pixels(shards, tower.image_size)
+    if not settings.test_image_size:
+        return images, images, tower.width, record
+    tower = building.vision_tower(config.model, 0, for_test=True)
+    record["test_weights"] = weights_digest(tower)  # Some libraries resize the position embeddings.
+    return images, fill_features(test.pooled.shards, tower, identity, device), tower.width, record
 
 
 class _TrainingText:

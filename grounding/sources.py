@@ -4,7 +4,8 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
-from grounding.config import WORLD, Config, Source
+from grounding.config import WORLD, Config
+from grounding.config_sections import Source
 from grounding_datasets.errors import GroundingError
 from grounding_datasets.files import expand_variables, log
 from grounding_datasets.importers import Columns

@@ -22,9 +22,9 @@ from grounding.metrics import FlopCounter, Row, Speedometer, metrics_log
 from grounding.model import JointModel
 from grounding.optimizer import build_optimizer, build_say_optimizer, set_rates
 from grounding.preparation import Prepared
-from grounding.ranks import Ranks, all_weights_present, shaped_like, whole
+from grounding.ranks import Ranks, all_weights_present, whole
 from grounding.run_folder import CHECKPOINT
-from grounding.saying.stage import SentenceFeeder, nudges, only_nouns_learn, write_lesson
+from grounding.saying.stage import SentenceFeeder, nudge, only_nouns_learn, write_lesson
 from grounding.saying.teachers import Teacher
 from grounding.stopping import deferred_stop
 from grounding_datasets.errors import GroundingError
@@ -110,9 +110,8 @@ class Trainer:
         """Nothing here waits for the device."""
         settings, progress, stage = self.config.train, self.progress, self.stage
         set_rates(stage.optimizer, progress.step - stage.steps.start, len(stage.steps), settings.warmup)
-        with (
-            FlopCounter() if progress.step == stage.steps.start or not progress.step_flops else nullcontext() as counter
-        ):
+        counting = progress.step == stage.steps.start or not progress.step_flops
+        with FlopCounter() if counting else nullcontext() as counter:
             terms = self.learner.backpropagate(step, stage.weights)
         parameters = [parameter for group in stage.optimizer.param_groups for parameter in group["params"]]
         gradient_norm = torch.nn.utils.clip_grad_norm_(parameters, settings.clip_norm)
@@ -132,10 +131,7 @@ class Trainer:
             with self.evaluating():
                 context = config, self.prepared, syllabus, self.model, self.tokenizer
                 labels = {name: Teacher(name, *context).soft_labels() for name in config.say.properties}
-                table = self.model.text.get_input_embeddings()
-                change = nudges(table.weight, syllabus, labels, self.tokenizer)
-            with torch.no_grad():
-                table.weight += shaped_like(table.weight, change)
+            nudge(self.model, syllabus, labels, self.tokenizer)
             if self.ranks.leads:
                 write_lesson(self.folder, syllabus, labels)
             self.ranks.largest(0)  # All read what the leader wrote.

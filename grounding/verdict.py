@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from grounding.config import Verdict
+from grounding.config_sections import Verdict
 from grounding_datasets.errors import GroundingError, UsageError, suggestion
 from grounding_datasets.files import StrPath, as_strings
 from grounding_eval.questions import subsets_of

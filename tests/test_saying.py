@@ -255,3 +255,8 @@ def test_a_narrow_first_block_survives_in_a_control_arms_export(tmp_path, model_
         logits = lm(torch.tensor([[5, 6, 7, 8, 9], [50, 6, 7, 8, 9]])).logits
     assert ((early[0][0] - early[0][1]).abs().amax(1) > 1e-5).tolist() == [True, True, False, False, False]
     assert (logits[0, -1] - logits[1, -1]).abs().max() > 1e-4
+
+
+def test_a_study_that_says_can_be_planned():
+    short, long = (grounding.plan(overrides=ONE_ARM | {"say": SAY | {"steps": steps}}) for steps in (1, 10**5))
+    assert long["seconds"] > 10 * short["seconds"]

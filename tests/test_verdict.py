@@ -7,7 +7,7 @@ from scipy import stats
 
 import grounding
 from grounding import GroundingError
-from grounding.config import Verdict
+from grounding.config_sections import Verdict
 from grounding.verdict import analyze
 from grounding_eval.scores import read_scores
 from grounding_eval.statistics import Clustering, Noise, holm, paired_estimate

@@ -84,7 +84,7 @@ def find_photos(sources: Iterable[str]) -> Found:
                 raise GroundingError(f"{name} holds no images and no shards. Check the path.")
             found.searched.append(folder)
         elif is_remote(name) or is_shard_name(name):
-            patterns.append(name)
+            patterns.append(name if is_remote(name) else os.path.abspath(name))
         elif os.path.lexists(name):
             found.photos.append(Photo(os.path.abspath(name)))
         else:

@@ -14,6 +14,7 @@ from torch import Tensor
 from grounding.batches import Answers, Batch, Step, TextBatch, target_count
 from grounding.feeding import Feeder, share
 from grounding.model import JointModel
+from grounding.ranks import shaped_like, whole
 from grounding.run_folder import LESSON
 from grounding.saying.syllabus import Syllabus, sentence
 from grounding_datasets.files import digest, read_versioned, write_json
@@ -34,12 +35,14 @@ def write_lesson(folder: Path, syllabus: Syllabus, labels: dict[str, Tensor]) ->
 
 
 @torch.no_grad()
-def nudges(table: Tensor, syllabus: Syllabus, labels: dict[str, Tensor], tokenizer: Any) -> Tensor:
-    """A change to the table of embeddings that moves each noun towards the words of its label.
+def nudge(model: JointModel, syllabus: Syllabus, labels: dict[str, Tensor], tokenizer: Any) -> None:
+    """Move each noun's input embedding towards the words of its label.
 
     All nouns then hold their labels in one code, which the tower learns to read in far fewer steps than it would need
     to memorize each. Nouns share tokens, so the tokens' changes are fitted to add up to each spelling's.
     """
+    parameter = model.text.get_input_embeddings().weight
+    table = whole(parameter)
     wanted = torch.zeros(len(syllabus.nouns), table.shape[1])
     for name, chances in labels.items():
         firsts, values = map(torch.tensor, syllabus.first_tokens(name, tokenizer))
@@ -49,12 +52,11 @@ def nudges(table: Tensor, syllabus: Syllabus, labels: dict[str, Tensor], tokeniz
     tokens, columns = np.unique(np.concatenate(spellings), return_inverse=True)
     rows = np.repeat(np.arange(len(spellings)), list(map(len, spellings)))
     uses = csc_array((np.ones(len(rows)), (rows, columns)))
-    changes = splu((uses.T @ uses + _RIDGE * eye_array(len(tokens))).tocsc()).solve(
-        uses.T @ wanted.numpy().repeat(2, 0)
-    )
+    normal_equations = splu((uses.T @ uses + _RIDGE * eye_array(len(tokens))).tocsc())
+    changes = normal_equations.solve(uses.T @ wanted.numpy().repeat(2, 0))  # A plural is like its singular.
     moved = torch.zeros_like(table)
     moved[tokens] = syllabus.settings.nudge * torch.from_numpy(changes).to(table)
-    return moved
+    parameter += shaped_like(parameter, moved)
 
 
 class SentenceFeeder:

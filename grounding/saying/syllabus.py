@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from grounding.config import Say
+from grounding.config_sections import Say
 from grounding_datasets.errors import GroundingError, UsageError
 from grounding_datasets.nouns import mentions, plural
 from grounding_datasets.progress import bar
