@@ -22,6 +22,7 @@ import grounding
 from grounding_datasets.images import decode
 from grounding_datasets.shard_writer import Sample, write_shards
 from grounding_datasets.shards import open_shards
+from grounding_encoders.embedders import open_clip_folder
 from grounding_eval.retrieval import RANKS
 
 WAYS = {"text_to_image": "image_retrieval", "image_to_text": "text_retrieval"}
@@ -61,7 +62,7 @@ def main() -> None:
         seconds = time.perf_counter() - start
         print(f"grounding: {seconds:.1f} s; R@1", *(f"{100 * ours[way]['r1']:.1f}" for way in WAYS))
 
-        source = name if name.startswith("hf-hub:") else f"local-dir:{name}"
+        source = f"local-dir:{open_clip_folder(name)}"
         network, _, preprocess = open_clip.create_model_and_transforms(source, device=options.device)
         tokenizer = open_clip.get_tokenizer(source)
 

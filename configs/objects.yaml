@@ -26,7 +26,7 @@ model:
   head: {layers: 1}
 
 train:
-  steps: 8  # These teachers read a frozen tower and pixels, and need no joint training.
+  steps: 2  # These teachers read a frozen tower and pixels, and need no joint training.
   batch_size: 16
   threads: 1
 
@@ -42,7 +42,7 @@ say:
         - Typical {nouns} were
 
 eval:
-  tasks: ["coda+memory_colors:test", "piqa:400", "prost:300", "wikitext2:2"]
+  tasks: ["coda+memory_colors:test", "piqa:250", "prost:200", "wikitext2:1"]
 
 verdict:
   subset: pictured

@@ -19,6 +19,7 @@ model:
   image_projection: {patches: true, hidden: 1024, dropout: 0.4}
   word_projection: {hidden: 1024, dropout: 0.2}
   embed_dim: 256
+  hub_correction: 0.75
 
 losses: {blind: 0, caption: 0.3}
 
@@ -26,10 +27,10 @@ train:
   steps: 360
   batch_size: 250
   captions_per_image: 5
-  read_every: 10
+  read_every: 20
   frozen_text_layers: 6
   weight_decay: 1.5
-  checkpoint_every: 100
+  checkpoint_every: 180
 
 eval:
   tasks: [memory_colors]

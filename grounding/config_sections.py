@@ -181,6 +181,8 @@ class Model(Section):
     word_projection: WordProjection = WordProjection()
     embed_dim: Count = 256
     """The width of the space that images and captions share."""
+    hub_correction: Share = 0.0
+    """After training, how much an embedding is marked down for being near many training items of the other kind."""
 
 
 class Train(Section):

@@ -60,12 +60,17 @@ class HeldOut:
         return {name: total / target_count(tokens) for name, total in totals.items()}
 
     @torch.no_grad()
-    def retrieval(self, most: int | None = None, captions_each: int | None = None) -> dict[str, Any]:
+    def features(self, most: int | None, captions_each: int | None) -> tuple[torch.Tensor, torch.Tensor, np.ndarray]:
+        """Of the images and of their captions, and each caption's image."""
         images, captions = self.shards.pictures(most)
         owners = np.array([number for number, own in enumerate(captions) for _ in own[:captions_each]])
-        image_features = [self.model.image_features(self._look(part)).cpu() for part in chunks(images, _BATCH_SIZE)]
+        image_features = [self.model.image_features(self._look(part)) for part in chunks(images, _BATCH_SIZE)]
         texts = [caption for own in captions for caption in own[:captions_each]]
         batches = map(self._text, chunks(encode_captions(self.tokenizer, texts, self.max_caption_tokens), _BATCH_SIZE))
-        text_features = [self.model.text_features(text).cpu() for text in batches]
-        recall = retrieval_recall(torch.cat(image_features).numpy(), torch.cat(text_features).numpy(), owners)
-        return {**recall, "images": len(images), "captions": len(owners)}
+        return torch.cat(image_features), torch.cat([self.model.text_features(text) for text in batches]), owners
+
+    @torch.no_grad()
+    def retrieval(self, most: int | None = None, captions_each: int | None = None) -> dict[str, Any]:
+        *features, owners = self.features(most, captions_each)
+        images, texts = (self.model.embedding(own, bool(kind)).cpu().numpy() for kind, own in enumerate(features))
+        return {**retrieval_recall(images, texts, owners), "images": len(images), "captions": len(texts)}

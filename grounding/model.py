@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from grounding.batches import Batch, TextBatch
 from grounding.config import Config
 from grounding_encoders.head import Seats, SightedHead
+from grounding_encoders.hubs import HubCorrection
 from grounding_encoders.layers import blocks_of, hold_frozen_statistics, outputs_of
 from grounding_encoders.output_layer import OutputLayer
 from grounding_encoders.projection import ImageProjection, WordProjection
@@ -49,6 +50,7 @@ class Bridge(nn.Module):
         self.image_projection = ImageProjection(image_width, config.embed_dim, **dict(config.image_projection))
         self.log_logit_scale = nn.Parameter(torch.tensor(math.log(10 if sigmoid else 1 / 0.07)))
         self.logit_bias = nn.Parameter(torch.tensor(-10.0)) if sigmoid else None
+        self.hubs = HubCorrection(config.embed_dim, config.hub_correction) if config.hub_correction else None
         self.token_projection = self.imagination = None
         if "token_contrastive" in losses:
             self.token_projection = nn.Sequential(nn.LayerNorm(text_width), nn.Linear(text_width, config.embed_dim))
@@ -124,6 +126,10 @@ class JointModel(nn.Module):
 
     def image_features(self, image_tokens: Tensor) -> Tensor:
         return F.normalize(self.bridge.image_projection(image_tokens).float(), dim=-1)
+
+    def embedding(self, features: Tensor, is_text: bool) -> Tensor:
+        """What a finished model gives for an image's or a text's features."""
+        return features if self.bridge.hubs is None else self.bridge.hubs(features, is_text)
 
     @property
     def logit_scale(self) -> Tensor:

@@ -20,6 +20,7 @@ from grounding.trainer import Trainer
 from grounding_datasets.files import remove_unfinished, write_json
 from grounding_encoders.hardware import choose_device, cpu_threads, device_name, training_dtype
 from grounding_encoders.hub import weights_digest
+from grounding_encoders.hubs import BANK_SIZE
 from grounding_encoders.tokenization import load_tokenizer
 from grounding_eval.grading import grade
 from grounding_eval.scores import write_scores
@@ -72,6 +73,9 @@ def _train_and_save(config: Config, prepared: Prepared, folder: Path, ranks: Ran
             model = _plain_model(config, prepared, tokenizer, weights).to(device)
     if not ranks.leads:
         return
+    if model.bridge is not None and model.bridge.hubs is not None:
+        train = HeldOut(model.eval(), tokenizer, config.data.max_caption_tokens, prepared.images, prepared.train.pooled)
+        model.bridge.hubs.fill(*train.features(BANK_SIZE, captions_each=1)[:2])
     if len(prepared.test):
         test = HeldOut(model.eval(), tokenizer, config.data.max_caption_tokens, prepared.test_images, prepared.test)
         record["caption_loss"] = test.caption_losses(IMAGE_USE_CAPTIONS)

@@ -15,6 +15,7 @@ from grounding.model import JointModel
 from grounding.objectives import objective
 from grounding.ranks import Ranks
 from grounding_encoders import layers, output_layer
+from grounding_encoders.hubs import HubCorrection
 from grounding_encoders.text import MASKABLE_ARCHITECTURES, load_language_model
 from grounding_encoders.tokenization import encode_captions, load_tokenizer
 from grounding_encoders.vision import build_vision_tower
@@ -245,3 +246,17 @@ def test_a_tower_that_has_read_captions_is_flagged(tmp_path):
         build_vision_tower("transformers", str(folder), True, None, {}, None).text_supervised for folder in folders
     ]
     assert flags == [True, False]
+
+
+def test_the_hub_correction_is_a_cosine_of_unit_vectors():
+    torch.manual_seed(0)
+    bank_images, bank_texts, images, texts = (F.normalize(torch.randn(n, 32) + 0.3, dim=1) for n in (64, 64, 7, 9))
+    hubs = HubCorrection(32, 0.75)
+    hubs.fill(bank_images, bank_texts)
+    corrected = hubs(images, False), hubs(texts, True)
+    crowding = [(15 * own @ bank.T).logsumexp(1) / 15 for own, bank in ((images, bank_texts), (texts, bank_images))]
+    offset = corrected[0] @ corrected[1].T * hubs.stretch - (
+        images @ texts.T - 0.75 * (crowding[0][:, None] + crowding[1])
+    )
+    assert offset.max() - offset.min() < 1e-5
+    torch.testing.assert_close(torch.cat(corrected).norm(dim=1), torch.ones(16))

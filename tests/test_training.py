@@ -211,11 +211,12 @@ def test_a_word_projection_and_a_larger_test_size_are_used_again_after_loading(p
     monkeypatch.setattr(JointModel, "read", lambda model, text: lengths.append(len(text.lengths)) or read(model, text))
     overrides = pretrained | {"model.word_projection.hidden": 16, "train.read_every": 4, "train.steps": 30}
     overrides |= {"model.vision.grid": 2, "model.vision.test_image_size": 56, "data.text": None}
+    overrides |= {"model.hub_correction": 0.75}
     trained = grounding.train(None, out=tmp_path / "run", overrides=overrides)["retrieval"]
     assert lengths[1:31] == [2] * 30
     model = grounding.load(tmp_path / "run", device="cpu")
     again = grounding.retrieval(model, tmp_path / "b.tar")
     assert again["image_to_text"]["r5"] == pytest.approx(trained["image_to_text"]["r5"], abs=0.05)
-    assert model._embedder.network.vision.image_size == 56
+    assert model._embedder.network.vision.image_size == 56 and model.encode_text("red")[0, -3] != 0
     first, second, third = model.encode_text([" is red", " red is", " is green"])
     assert first == pytest.approx(second, abs=1e-5) and first != pytest.approx(third, abs=1e-3)

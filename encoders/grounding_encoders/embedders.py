@@ -16,6 +16,7 @@ from grounding_encoders.tokenization import require_vocabulary
 
 HUB_PREFIX = "hf-hub:"
 _OPEN_CLIP_CONFIG, _OPEN_CLIP_WEIGHTS = "open_clip_config.json", "open_clip_model.safetensors"
+_SMALL_FILES = ["*.json", "*.txt", "*.model"]
 _TEXTS_AT_ONCE = {"cpu": 32, "mps": 128, "cuda": 512}
 
 
@@ -34,20 +35,23 @@ def is_open_clip(name: str) -> bool:
     return name.startswith(HUB_PREFIX) or (Path(name) / _OPEN_CLIP_CONFIG).is_file()
 
 
+def open_clip_folder(name: str) -> str:
+    """A hub model is fetched without its pickled weights."""
+    from huggingface_hub import snapshot_download
+
+    if not name.startswith(HUB_PREFIX):
+        return name
+    return snapshot_download(name.removeprefix(HUB_PREFIX), allow_patterns=[_OPEN_CLIP_WEIGHTS, *_SMALL_FILES])
+
+
 def open_clip_embedder(name: str) -> Embedder:
     import open_clip
-    from huggingface_hub import hf_hub_download
     from open_clip.transform import PreprocessCfg, image_transform_v2
 
-    on_hub = name.startswith(HUB_PREFIX)
-    source = name if on_hub else f"local-dir:{name}"
     with loading("open_clip model", name):
+        folder = open_clip_folder(name)
         # Left to itself, open_clip would unpickle other files, or only warn that it found none.
-        weights = (
-            hf_hub_download(name.removeprefix(HUB_PREFIX), _OPEN_CLIP_WEIGHTS)
-            if on_hub
-            else f"{name}/{_OPEN_CLIP_WEIGHTS}"
-        )
+        source, weights = f"local-dir:{folder}", f"{folder}/{_OPEN_CLIP_WEIGHTS}"
         network = open_clip.create_model(source, load_weights=False, pretrained_text=False, force_custom_text=True)
         open_clip.load_checkpoint(network.eval(), weights, strict=True)
         settings = PreprocessCfg(**network.visual.preprocess_cfg)

@@ -136,14 +136,14 @@ class Model:
         def embed_texts(texts: list[str]) -> Tensor:
             tokens = encode_captions(tokenizer, texts, config.data.max_caption_tokens)
             batches = (TextBatch.of(part, Packing.of(model.text), put) for part in chunks(tokens, 128))
-            return torch.cat([model.text_features(text) for text in batches])
+            return model.embedding(torch.cat([model.text_features(text) for text in batches]), is_text=True)
 
         return embedders.Embedder(
             model,
             lambda image: torch.from_numpy(square_pixels(image, size)),
-            lambda pixels: model.image_features(model.look(pixels)),
+            lambda pixels: model.embedding(model.image_features(model.look(pixels)), is_text=False),
             embed_texts,
-            model.logit_scale.item(),
+            model.logit_scale.item() * (model.bridge.hubs.stretch if model.bridge.hubs else 1),
         )
 
 
