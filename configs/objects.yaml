@@ -42,7 +42,7 @@ say:
         - Typical {nouns} were
 
 eval:
-  tasks: ["coda+memory_colors:test", "piqa:250", "prost:200", "wikitext2:1"]
+  tasks: ["coda+memory_colors:test", "piqa:600", "prost:400", "wikitext2:3"]
 
 verdict:
   subset: pictured
