@@ -1,13 +1,20 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint
+.PHONY: demo test test-oldest lint
 
 demo: .venv/installed
 	$(BIN)/grounding run --out out/demo
 
 test: .venv/installed-dev
 	$(BIN)/pytest
+
+# With the oldest releases that pyproject.toml allows. It needs uv.
+test-oldest:
+	uv venv --clear --python $(PYTHON) .venv-oldest
+	uv pip compile --quiet --python .venv-oldest --resolution lowest-direct --no-deps pyproject.toml -o .venv-oldest/pins.txt
+	uv pip install --python .venv-oldest --editable '.[dev]' --constraint .venv-oldest/pins.txt
+	.venv-oldest/bin/pytest
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check

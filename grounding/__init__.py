@@ -7,9 +7,10 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from grounding.ablating import ablate
     from grounding.checking import check
     from grounding.config import Config
-    from grounding.config_files import load_config
+    from grounding.config_files import load_config, shipped_config
     from grounding.evaluation import ask, evaluate
     from grounding.exporting import export
     from grounding.planning import plan
@@ -30,6 +31,7 @@ _HOMES = {
     "GroundingError": "grounding_datasets.errors",
     "Model": "grounding.using.loading",
     "UsageError": "grounding_datasets.errors",
+    "ablate": "grounding.ablating",
     "ask": "grounding.evaluation",
     "caption": "grounding.using.captioning",
     "check": "grounding.checking",
@@ -47,6 +49,7 @@ _HOMES = {
     "retrieval": "grounding.using.retrieving",
     "run_study": "grounding.study",
     "search": "grounding.using.searching",
+    "shipped_config": "grounding.config_files",
     "train": "grounding.study",
 }
 __all__ = list(_HOMES)

@@ -60,6 +60,7 @@ def _differences(config: Config, trained: Records) -> Iterator[Finding]:
         f"{arm}: images {config.arms[arm].images}, {runs[0]['parameters']:,} trained parameters, losses "
         + " + ".join(f"{weight:g} {name}" for name, weight in config.loss_weights(config.arms[arm]).items())
         + ", then its teacher's labels" * config.arms[arm].says
+        + ", then instructions" * bool(config.instruct)
         for arm, runs in trained.items()
     ]
     yield "What differs", "note", ". ".join(described) + "."

@@ -3,16 +3,17 @@
 import heapq
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from grounding.exercises import Exercise, Tokens, unasked
 from grounding_encoders.head import Seats
-from grounding_encoders.text import longest_maskable
+from grounding_encoders.text import CAUSAL, family_of, first_position, longest_packable
 
-Tokens = Sequence[int]
 Put = Callable[[np.ndarray], Tensor]
 
 
@@ -21,11 +22,14 @@ class Packing(NamedTuple):
 
     row_length: int  # the length to aim at
     longest: int  # a batch with a longer text gets a row for each
+    causal: bool = True
+    first_position: int = 0
 
     @classmethod
     def of(cls, lm: Any) -> "Packing":
         # At this length, attention across a row is about 3% of a layer's arithmetic.
-        return cls(max(32, lm.get_output_embeddings().in_features // 6), longest_maskable(lm))
+        row_length = max(32, lm.get_output_embeddings().in_features // 6)
+        return cls(row_length, longest_packable(lm, row_length), family_of(lm.config) == CAUSAL, first_position(lm))
 
 
 def pack_rows(lengths: Sequence[int], row_length: int) -> tuple[np.ndarray, np.ndarray]:
@@ -50,12 +54,19 @@ class TextBatch:
     lengths: Tensor  # [texts]
     words: Tensor  # the distinct tokens
     word_of_token: Tensor  # [real tokens]
-    predicting: Tensor  # the real tokens that have a next one
-    targets: Tensor  # those next tokens
+    later: Tensor  # the real tokens that do not start a text
+    predicting: Tensor  # the real tokens whose states predict something
+    targets: Tensor  # what they predict
     step_targets: int  # how many the whole step has, over all its parts and ranks
+    packing: Packing
 
     @classmethod
-    def of(cls, texts: Sequence[Tokens], packing: Packing, put: Put, step_targets: int = 0) -> "TextBatch":
+    def to_read(cls, texts: Sequence[Tokens], packing: Packing, put: Put) -> "TextBatch":
+        return cls.of([unasked(text) for text in texts], packing, put)
+
+    @classmethod
+    def of(cls, exercises: Sequence[Exercise], packing: Packing, put: Put, step_targets: int = 0) -> "TextBatch":
+        texts, asked, targets = zip(*exercises, strict=True)
         lengths = np.array([len(text) for text in texts])
         packed = lengths.max() <= packing.longest
         rows, columns = (
@@ -63,10 +74,10 @@ class TextBatch:
         )
         owners, within = _expand(lengths)
         shape = rows.max() + 1, (columns + lengths).max()
-        places, real = (rows * shape[1] + columns)[owners] + within, np.concatenate(texts).astype(np.int64)
+        places, real = (rows * shape[1] + columns)[owners] + within, _joined(texts)
         tokens, positions = np.zeros((2, *shape), np.int64)
         tokens.flat[places], positions.flat[places] = real, within
-        predicting = np.flatnonzero(within < lengths[owners] - 1)
+        predicting = _joined(asked) + np.repeat(lengths.cumsum() - lengths, list(map(len, asked)))
         words, word_of_token = np.unique(real, return_inverse=True)
         return cls(
             tokens=put(tokens),
@@ -76,9 +87,11 @@ class TextBatch:
             lengths=put(lengths),
             words=put(words),
             word_of_token=put(word_of_token),
+            later=put(np.flatnonzero(within)),
             predicting=put(predicting),
-            targets=put(real[predicting + 1]),
-            step_targets=step_targets or len(predicting),
+            targets=put(_joined(targets)),
+            step_targets=step_targets or max(1, len(predicting)),
+            packing=packing,
         )
 
     def unpacked(self, rows: Tensor) -> Tensor:
@@ -90,12 +103,20 @@ class TextBatch:
         return states.index_select(0, self.predicting)
 
     def inputs(self) -> dict[str, Tensor]:
-        if self.positions is None:
-            return {"input_ids": self.tokens}  # Padding is on the right, where a causal model never looks.
         columns = torch.arange(self.tokens.shape[1], device=self.tokens.device)
-        visible = (columns <= columns[:, None]) & (columns >= (columns - self.positions)[..., None])
+        if self.positions is None:  # Padding is on the right, where a causal model never looks.
+            real = {} if self.packing.causal else {"attention_mask": (columns < self.lengths[:, None]).long()}
+            return {"input_ids": self.tokens, **real}
+        starts = columns - self.positions  # Each padding token is a text of its own.
+        visible = starts[:, None] == starts[..., None]
+        visible = visible & (columns <= columns[:, None]) if self.packing.causal else visible
         mask = torch.where(visible, 0.0, torch.finfo(torch.float32).min).unsqueeze(1)
-        return {"input_ids": self.tokens, "position_ids": self.positions, "attention_mask": mask}
+        positions = self.positions + self.packing.first_position
+        return {"input_ids": self.tokens, "position_ids": positions, "attention_mask": mask}
+
+
+def _joined(parts: Sequence[Sequence[int]]) -> np.ndarray:
+    return np.fromiter(chain.from_iterable(parts), np.int64)
 
 
 def _expand(counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -105,12 +126,8 @@ def _expand(counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 
 def seats_for(states_of_each_image: Sequence[int], put: Put) -> Seats:
-    (images, within), most = _expand(np.array(states_of_each_image)), max(states_of_each_image)
+    (images, within), most = _expand(np.array(states_of_each_image)), max(1, *states_of_each_image)
     return Seats(put(images * most + within), most)
-
-
-def target_count(texts: Sequence[Tokens]) -> int:
-    return sum(map(len, texts)) - len(texts)
 
 
 class Answers(NamedTuple):
@@ -131,6 +148,7 @@ class Batch:
     passages: TextBatch | None = None
     answers: Answers | None = None
     all_captions: TextBatch | None = None  # if `text` has only some
+    teacher_text: TextBatch | None = None  # `text`, in the rows that the teacher needs
     dropout_seed: int = 0
 
 

@@ -10,13 +10,21 @@ from grounding.config import Config
 from grounding.config_sections import Model
 from grounding.model import Bridge, JointModel
 from grounding.run_folder import MODEL, SIGHT_WEIGHTS, read_run_config, read_trained
-from grounding_datasets.errors import GroundingError
+from grounding.teacher_lm import TeacherLM
+from grounding_datasets.errors import GroundingError, UsageError
 from grounding_datasets.files import expand_variables
 from grounding_datasets.sampling import stream_seed
 from grounding_encoders import layers
 from grounding_encoders.hardware import seed_generators
 from grounding_encoders.hub import weights_digest
-from grounding_encoders.text import hidden_states, load_language_model, new_language_model, untie_embeddings
+from grounding_encoders.text import (
+    ENCODER_DECODER,
+    family_of,
+    hidden_states,
+    load_language_model,
+    new_language_model,
+    untie_embeddings,
+)
 from grounding_encoders.tokenization import load_tokenizer
 from grounding_encoders.vision import VisionTower, build_vision_tower
 
@@ -28,6 +36,16 @@ def text_tower(config: Model, tokenizer: Any, seed: int) -> Any:
     if config.text.name:
         return load_language_model(expand_variables(config.text.name))
     return new_language_model(config.text.config or {}, tokenizer, config.text.narrow_first_block)
+
+
+def teacher_lm(config: Model, tokenizer: Any, trained: Path | None = None) -> TeacherLM:
+    """Without the folder of its run, a new teacher has random weights, which serve for checks and rehearsals."""
+    assert config.teacher
+    name = expand_variables(config.teacher.name) if config.teacher.name else trained and str(trained / MODEL)
+    lm = load_language_model(name) if name else new_language_model(config.teacher.config or {}, tokenizer)
+    if family_of(lm.config) == ENCODER_DECODER:
+        raise UsageError("The teacher is an encoder-decoder model. Use one of the text tower's kind.")
+    return TeacherLM(lm, config.teacher.temperature)
 
 
 def vision_tower(config: Model, seed: int, for_test: bool = False) -> VisionTower:

@@ -126,6 +126,22 @@ def report(study: Annotated[Path, Argument(help="A study's folder.")], as_json: 
 
 
 @app.command()
+def ablate(
+    study: Annotated[Path, Argument(help="A study's folder.")],
+    out: Out,
+    part: Annotated[list[str] | None, Option(help="embeddings, layers or heads. Default: all three.")] = None,
+    task: Annotated[str | None, Option(help="One of the study's tasks. Default: the primary one.")] = None,
+    arm: Annotated[str | None, Option(help="Default: the arm that the study's answer is about.")] = None,
+    control: Annotated[str | None, Option(help="Default: that arm's first control.")] = None,
+    device: Device = "auto",
+    as_json: Json = False,
+) -> None:
+    """Switch off heads or layers, or put back the control's embeddings, and draw where the gain lives."""
+    options: dict[str, Any] = {"task": task, "arm": arm, "control": control, "device": device}
+    _perform(lambda: grounding.ablate(study, out=out, parts=part or (), **options), "ablated", as_json)
+
+
+@app.command()
 def pack(
     source: Annotated[str, Argument(help="A folder of images, or a file of captions or labels.")],
     out: Out,
@@ -277,11 +293,19 @@ def tasks(as_json: Json = False) -> None:
     _perform(lambda: {"tasks": grounding.list_tasks()}, "task_list", as_json)
 
 
+@app.command("config")
+def shipped_config(
+    name: Annotated[str | None, Argument(help="Without one, they are listed.")] = None, as_json: Json = False
+) -> None:
+    """Print a shipped config, to save and edit."""
+    _perform(lambda: grounding.shipped_config(name), "config", as_json)
+
+
 def _repeat_list_options(arguments: list[str]) -> list[str]:
     """`--task a b` means `--task a --task b`, once the command has had its own argument."""
     spread = ("--arm", "--control")
     if arguments[1:2] and not arguments[1].startswith("-"):
-        spread += ("--task", "--choice", "--class")  # type: ignore[assignment]
+        spread += ("--task", "--choice", "--class", "--part")  # type: ignore[assignment]
     result: list[str] = []
     for argument in arguments:
         if len(result) > 1 and result[-2] in spread and not argument.startswith("-"):

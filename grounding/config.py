@@ -10,6 +10,7 @@ from pydantic import Field, field_validator, model_validator
 from grounding.config_sections import (
     Data,
     Eval,
+    Instruct,
     Model,
     PlantedWorld,
     Say,
@@ -58,11 +59,27 @@ class Config(Section):
     """Weights of `blind`, `contrastive`, `caption` and `replay` (by default 1), and of the other objectives (0)."""
     train: Train = Train()
     say: Say | None = None
+    """A second stage: [look, then say](say.md)."""
+    instruct: Instruct | None = None
+    """A last stage for every trained arm: [instruction tuning](models.md#instruction-tuning)."""
     eval: Eval = Eval()
     verdict: Verdict = Verdict()
     arms: dict[str, Arm] = {}
     """Names from `base`, `text`, `shuffled` and `grounded`, or a mapping from names to the keys below. By default
     all four, without `base` for a new text tower."""
+    sweep: dict[str, Annotated[list[Any], Field(min_length=2)]] | None = None
+    """Keys, each with a list of values: the study is [repeated](models.md#sweeps) for each place in the lists."""
+
+    @field_validator("sweep")
+    @classmethod
+    def _lists_in_step(cls, sweep: dict[str, list[Any]] | None) -> Any:
+        if sweep and len(set(map(len, sweep.values()))) > 1:
+            raise ValueError("its keys change together, so give each as many values")
+        if sweep and len(set(map(repr, values := next(iter(sweep.values()))))) < len(values):
+            raise ValueError("the first key's values name the points, so none may be there twice")
+        if any(key.partition(".")[0] in ("sweep", "verdict") for key in sweep or ()):
+            raise ValueError("it cannot change the keys of sweep or verdict")
+        return sweep or None
 
     @field_validator("seeds")
     @classmethod
@@ -98,6 +115,8 @@ class Config(Section):
                 raise ValueError(f"the arm {name} has no loss to train on; raise losses.blind, or leave the arm out")
             if {"contrastive", "siglip"} <= self.loss_weights(arm).keys():
                 raise ValueError("siglip takes the place of CLIP's loss; set losses.contrastive to 0")
+            if self.distills(arm) and not self.model.teacher:
+                raise ValueError(f"the arm {name} has the distill loss, so the config needs a model.teacher")
             if arm.says and not (self.say and arm.trained):
                 raise ValueError(f"the arm {name} says, so it must be trained, and the config needs a say section")
             if arm.says and self.say and arm.images != "none":
@@ -116,6 +135,8 @@ class Config(Section):
             raise ValueError("the say stage needs no frozen text layers, and a batch that train.accumulate can split")
         if self.say and len(self.arms) > 1 and not any(arm.says for arm in self.arms.values()):
             raise ValueError("no arm uses the say section; give some arms `says: true`")
+        if self.model.teacher and len(self.arms) > 1 and not any(map(self.distills, self.arms.values())):
+            raise ValueError("no arm uses model.teacher; give one `losses: {distill: 1}`")
         return self
 
     @model_validator(mode="after")
@@ -134,15 +155,40 @@ class Config(Section):
 
     def loss_weights(self, arm: Arm) -> dict[str, float]:
         """The losses that an arm trains on: those with a weight, whose inputs it has."""
-        has = {"captions": True, "images": arm.images != "none", "corpus": self.data.text is not None, "lesson": False}
+        has = {
+            "captions": True,
+            "images": arm.images != "none",
+            "corpus": self.data.text is not None,
+            "a later stage": False,
+        }
         weights = dict.fromkeys(ON_BY_DEFAULT, 1.0) | self.losses | arm.losses
         return {name: weight for name, weight in weights.items() if weight and has[OBJECTIVES[name]]}
 
     def say_weights(self, arm: Arm) -> dict[str, float]:
         """The losses of an arm's `say` stage. With none, it has no such stage."""
-        weights = {"say": ({"say": 1.0} | self.losses | arm.losses)["say"] * arm.says}
-        weights |= {"replay": self.loss_weights(arm).get("replay", 0)}
-        return {name: weight for name, weight in weights.items() if weight and self.say}
+        return self._stage_weights(arm, ["say"] * arm.says, ["replay"]) if self.say else {}
+
+    def instruct_weights(self, arm: Arm) -> dict[str, float]:
+        return self._stage_weights(arm, ["instruct"], ["replay", "balance"]) if self.instruct else {}
+
+    def _stage_weights(self, arm: Arm, own: list[str], kept: list[str]) -> dict[str, float]:
+        weights = {name: (self.losses | arm.losses).get(name, 1.0) for name in own}
+        weights |= {name: self.loss_weights(arm).get(name, 0) for name in kept}
+        return {name: weight for name, weight in weights.items() if weight}
+
+    def distills(self, arm: Arm) -> bool:
+        return arm.trained and "distill" in self.loss_weights(arm)
+
+    def for_teacher(self) -> "Config | None":
+        """The run that trains this run's teacher, if it needs a new one: the same captions, and no images."""
+        if not (self.model.teacher and self.model.teacher.config and self.distills(self.arm)):
+            return None
+        tower: dict[str, Any] = {"name": None, "config": self.model.teacher.config, "narrow_first_block": False}
+        tower |= {"tokenizer": self.model.text.name or self.model.text.tokenizer}
+        model = self.model.model_copy(update={"text": self.model.text.model_copy(update=tower), "teacher": None})
+        train = self.train.model_copy(update={"frozen_text_layers": 0, "read_every": None})
+        plain: dict[str, Any] = {"losses": {}, "say": None, "instruct": None, "verdict": Verdict()}
+        return self.model_copy(update={"model": model, "train": train, "arms": {"teacher": Arm(images="none")}} | plain)
 
     def readouts(self, wanted: Sequence[str]) -> list[str]:
         """Those that this run has."""
@@ -154,6 +200,11 @@ class Config(Section):
         return self.model_copy(
             update={"seeds": [seed], "arms": {arm: self.arms[arm].model_copy(update={"controls": []})}}
         )
+
+    @property
+    def main_arm(self) -> str:
+        """The one that a study's answer is about."""
+        return [name for name, arm in self.arms.items() if arm.controls][-1]
 
     @property
     def arm(self) -> Arm:

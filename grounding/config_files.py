@@ -15,6 +15,8 @@ from grounding_datasets.files import StrPath, read_text
 
 ConfigLike = Config | StrPath | Mapping[str, Any] | None
 Overrides = Iterable[str] | Mapping[str, Any]
+_TAKEN_WHOLE = ("config", "options", "arms", "sweep")  # Half of one and half of another would make no sense.
+_DEEPEST_EXTENDS = 20
 
 
 class _Loader(yaml.SafeLoader):
@@ -37,8 +39,19 @@ def shipped_configs() -> dict[str, Path]:
     return {path.stem: path for path in sorted(folder.glob("*.yaml"))}
 
 
+def shipped_config(name: str | None = None) -> dict[str, Any]:
+    """A shipped config's YAML, to save and edit. Without a name, what each of them is."""
+    paths = shipped_configs()
+    if name is None:
+        return {"configs": {name: re.split(r"(?<=[.?])\s", read_text(path))[0][2:] for name, path in paths.items()}}
+    if name not in paths:
+        raise UsageError(f"There is no shipped config '{name}'. {suggestion(name, paths)}")
+    return {"name": name, "yaml": read_text(paths[name])}
+
+
 def load_config(source: ConfigLike = None, overrides: Overrides = ()) -> Config:
     """`source` is a YAML file, a shipped config's name, or a mapping. With none, the planted world."""
+    folder = Path()
     if isinstance(source, Config):
         where, values = "the config", source.model_dump()
     elif isinstance(source, Mapping):
@@ -46,6 +59,8 @@ def load_config(source: ConfigLike = None, overrides: Overrides = ()) -> Config:
     else:
         path = _find(str(source or "world"))
         where, values = str(path), _read(path)
+        folder = path.parent
+    values = _extended(values, folder, depth=0)
     for key, value in overrides.items() if isinstance(overrides, Mapping) else map(_parse_override, overrides):
         _assign(values, key, value)
     try:
@@ -54,9 +69,32 @@ def load_config(source: ConfigLike = None, overrides: Overrides = ()) -> Config:
         raise UsageError(f"In {where}: " + " ".join(map(_describe, error.errors()[:3]))) from error
 
 
-def _find(name: str) -> Path:
-    if Path(name).is_file():
-        return Path(name)
+def sweep_points(config: Config) -> list[Config]:
+    assert config.sweep
+    plain = config.model_dump(exclude={"sweep"})
+    points = zip(*config.sweep.values(), strict=True)
+    return [load_config(plain, dict(zip(config.sweep, values, strict=True))) for values in points]
+
+
+def _extended(values: dict[str, Any], folder: Path, depth: int) -> dict[str, Any]:
+    if (name := values.pop("extends", None)) is None:
+        return values
+    if depth > _DEEPEST_EXTENDS:
+        raise UsageError(f"The config {name} extends itself. Remove its `extends`.")
+    path = _find(str(name), folder)
+    return _merged(_extended(_read(path), path.parent, depth + 1), values)
+
+
+def _merged(base: dict[str, Any], own: dict[str, Any]) -> dict[str, Any]:
+    def merge(key: str) -> bool:
+        return key not in _TAKEN_WHOLE and isinstance(base.get(key), dict) and isinstance(own[key], dict)
+
+    return base | {key: _merged(base[key], value) if merge(key) else value for key, value in own.items()}
+
+
+def _find(name: str, folder: Path = Path()) -> Path:
+    if (folder / name).is_file():
+        return folder / name
     if name not in shipped_configs():
         raise UsageError(f"There is no config file or shipped config '{name}'. {suggestion(name, shipped_configs())}")
     return shipped_configs()[name]

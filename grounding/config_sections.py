@@ -95,29 +95,43 @@ class PlantedWorld(Section):
     images_per_noun: Count = 25
 
 
-class TextTower(Section):
+class LanguageModel(Section):
     name: str | None = None
-    """A pretrained causal LM: a hub id or a folder."""
+    """A pretrained causal or masked LM: a hub id or a folder."""
     config: dict[str, Any] | None = None
     """In place of `name`, a new LM: a transformers config with `model_type`."""
+
+    @model_validator(mode="after")
+    def _pretrained_or_new(self) -> Self:
+        if (self.name is None) == (self.config is None):
+            raise ValueError("give either name (a pretrained LM) or config (a new one), and set the other to null")
+        if self.config and "vocab_size" in self.config:
+            raise ValueError("the tokenizer decides config.vocab_size; set model.text.vocab_size instead")
+        return self
+
+
+class TextTower(LanguageModel):
     tokenizer: str | None = None
     """For a new LM, the model whose tokenizer it takes. By default one is trained on the captions."""
     vocab_size: Annotated[int, Field(ge=258)] = 8192
     """The most tokens that a trained tokenizer may have."""
     narrow_first_block: bool = False
     """In every arm, a new LM's first block sees only the current and the previous token."""
+    mask_share: Annotated[float, Field(gt=0, le=1)] = 0.15
+    """For a masked LM, the chance that a token is hidden in training. Each text has at least one."""
 
     @model_validator(mode="after")
-    def _pretrained_or_new(self) -> Self:
-        if (self.name is None) == (self.config is None):
-            raise ValueError("give either name (a pretrained LM) or config (a new one), and set the other to null")
+    def _options_fit(self) -> Self:
         if self.name and self.tokenizer:
             raise ValueError("a pretrained LM keeps its own tokenizer; remove tokenizer")
         if self.name and self.narrow_first_block:
             raise ValueError("a narrow first block is for a new LM; remove narrow_first_block")
-        if self.config and "vocab_size" in self.config:
-            raise ValueError("the tokenizer decides config.vocab_size; set model.text.vocab_size instead")
         return self
+
+
+class TeacherLM(LanguageModel):
+    temperature: Rate = 1.0
+    """Divides the logits of both the teacher and the text tower."""
 
 
 class VisionTower(Section):
@@ -176,6 +190,8 @@ class WordProjection(Section):
 class Model(Section):
     text: TextTower = TextTower(name="distilbert/distilgpt2")
     vision: VisionTower = VisionTower(name="facebook/dinov2-small")
+    teacher: TeacherLM | None = None
+    """The text-only LM that the `distill` loss imitates. A new one is first trained as a `text` arm, for each run."""
     head: Head = Head()
     image_projection: Projection = Projection()
     word_projection: WordProjection = WordProjection()
@@ -273,6 +289,30 @@ class Say(Section):
     @property
     def teachers(self) -> set[str]:
         return {kind for own in self.properties.values() for kind in own.teachers}
+
+
+class Instruct(Section):
+    data: str
+    """A table with the columns `instruction` and `answer`, or `world`."""
+    templates: Annotated[list[str], Field(min_length=1)] = [
+        "{instruction}\n",
+        "Instruction: {instruction}\nResponse:",
+        "Please answer this. {instruction}\nThe answer:",
+    ]
+    """Each holds `{instruction}`. The answer follows after one space, or at once after a line break."""
+    steps: Count = 200
+    batch_size: Count = 32
+    max_tokens: Annotated[int, Field(ge=8)] = 128
+    """A longer pair loses the start of its prompt, and then the end of its answer."""
+    lr: Rate | None = None
+    """By default `train.lr`."""
+
+    @field_validator("templates")
+    @classmethod
+    def _hold_the_instruction(cls, templates: list[str]) -> list[str]:
+        if any("{instruction}" not in template or "{answer}" in template for template in templates):
+            raise ValueError("write each template like 'Q: {instruction} A:'; the answer is put after it")
+        return templates
 
 
 class Eval(Section):

@@ -1,9 +1,9 @@
-"""Using a finished model, ours or any Hugging Face causal LM, on text alone: `evaluate` and `ask`."""
+"""Using a finished model, ours or any Hugging Face LM, on text alone: `evaluate` and `ask`."""
 
 from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -22,9 +22,12 @@ from grounding_datasets.errors import GroundingError, UsageError, suggestion
 from grounding_datasets.files import StrPath, as_strings, log, write_jsonl
 from grounding_datasets.tables import read_rows
 from grounding_eval.grading import grade
-from grounding_eval.questions import Scorer, Task, continuations
+from grounding_eval.questions import Task, continuations
 from grounding_eval.scores import QUESTIONS, ROWS, SUMMARY, question_texts, read_summary, write_scores
 from grounding_eval.tasks import load_tasks
+
+if TYPE_CHECKING:
+    from grounding_eval.scoring.base import BaseScorer
 
 
 class OpenModel:
@@ -39,24 +42,24 @@ class OpenModel:
             self.config, self._source = read_run_config(Path(model)), str(Path(model) / MODEL)
 
     @cached_property
-    def _loaded(self) -> tuple[Scorer, dict[str, Any]]:
+    def _loaded(self) -> tuple["BaseScorer", dict[str, Any]]:
         # Imported late, so that a faulty task file is named without the wait for torch.
         from grounding_encoders.hardware import choose_device, device_name, tune_for_inference
         from grounding_encoders.hub import weights_digest
         from grounding_encoders.text import load_language_model
         from grounding_encoders.tokenization import load_tokenizer
-        from grounding_eval.scoring import LanguageModelScorer
+        from grounding_eval.scoring import scorer_for
 
         device, lm = choose_device(self._device), load_language_model(self._source)
         weights = weights_digest(lm)
         lm.to(device)
         if not self._plain:
             tune_for_inference(lm)
-        scorer = LanguageModelScorer(lm, load_tokenizer(self._source), self._plain)
+        scorer = scorer_for(lm, load_tokenizer(self._source), self._plain)
         return scorer, {"weights": weights, "scoring": scorer.settings() | {"device": device_name(device)}}
 
     @property
-    def scorer(self) -> Scorer:
+    def scorer(self) -> "BaseScorer":
         return self._loaded[0]
 
     def read_out(self, task: Task, wanted: Sequence[str]) -> dict[str, float]:
@@ -103,6 +106,7 @@ def evaluate(
             raise UsageError(f"The {name} readout needs a run trained with {' and '.join(sorted(READOUTS[name][0]))}.")
     if is_ours(folder):
         raise GroundingError(f"{folder} is a run or a study, whose scores must stay as they are. Choose another --out.")
+    opened.scorer.require_possible(loaded)
     summary: dict[str, Any] = opened.describe() | {"tasks": {}}
     with sole_writer(folder):
         rows, texts = [], []

@@ -7,7 +7,7 @@ from typing import Any
 from grounding.reporting.text_formats import markdown_table
 from grounding.reporting.wording import Table, level
 from grounding.run_folder import MODEL, SIGHT_WEIGHTS, TRAINING, read_run_config, read_trained
-from grounding_datasets.files import StrPath, atomic, require_unused
+from grounding_datasets.files import StrPath, atomic, read_json, require_unused
 from grounding_eval.scores import read_summary
 
 
@@ -28,6 +28,8 @@ def _model_card(run: Path) -> str:
     def public(name: str | None) -> str:
         return "new" if name is None else Path(name).name if Path(name).exists() or name.count("/") > 1 else name
 
+    architecture = read_json(run / MODEL / "config.json")["architectures"][0]
+    family, tag = ("masked", "fill-mask") if "MaskedLM" in architecture else ("causal", "text-generation")
     facts = {
         "arm": next(iter(config.arms)),
         "seed": config.seed,
@@ -37,6 +39,9 @@ def _model_card(run: Path) -> str:
         "losses": ", ".join(config.loss_weights(config.arm)) if config.arm.trained else "none",
         "steps": f"{min(record['step'], config.train.steps):,} of {config.train.batch_size} pairs",
         "then taught to say": ", ".join(config.say.properties) if config.say and config.arm.says else "nothing",
+        "then tuned on instructions": f"{config.instruct.steps:,} steps"
+        if config.instruct and record["step"]
+        else "no",
         "training samples": f"{record['data']['train']['samples']:,}",
         "hash of the training data": record["digests"]["training data"],
         "grounding version": record["versions"]["grounding"],
@@ -52,9 +57,9 @@ def _model_card(run: Path) -> str:
         if "acc" in task
     ]
     sections = [
-        "---\nlibrary_name: transformers\npipeline_tag: text-generation\ntags: [grounding]\n---\n",
+        f"---\nlibrary_name: transformers\npipeline_tag: {tag}\ntags: [grounding]\n---\n",
         "# Text tower of a grounding run\n",
-        "A causal language model that reads text only. The licenses of its starting model and training data apply.\n",
+        f"A {family} language model that reads text only. Its starting model's and data's licenses apply.\n",
         markdown_table(Table("Training", ["what", "value"], [[name, str(value)] for name, value in facts.items()], 2)),
         markdown_table(
             Table("Text-only accuracy (%)", ["task", "items", "shots", "acc", "chance", "constant"], scores)

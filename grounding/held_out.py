@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from grounding.batches import Packing, TextBatch, seats_for, target_count
+from grounding.batches import Packing, TextBatch, seats_for
+from grounding.exercises import examiner_for, target_count
 from grounding.image_store import ImageStore, Location
 from grounding.model import JointModel
 from grounding_datasets.progress import chunks
@@ -30,7 +31,7 @@ class HeldOut:
     shards: Shards
 
     def _text(self, tokens: list[list[int]]) -> TextBatch:
-        return TextBatch.of(tokens, Packing.of(self.model.text), self._put)
+        return TextBatch.to_read(tokens, Packing.of(self.model.text), self._put)
 
     def _put(self, values: np.ndarray | torch.Tensor) -> torch.Tensor:
         return send(values, self.model.text.device)
@@ -43,21 +44,22 @@ class HeldOut:
         """Nats per token with no image, the right one and a wrong one. The gap shows whether the image is used."""
         images, captions = self.shards.pictures(most)
         tokens = encode_captions(self.tokenizer, [own[0] for own in captions], self.max_caption_tokens)
+        exercises = examiner_for(self.model.text, self.tokenizer).on(tokens)
         totals: Counter[str] = Counter()
         # In a random order, each caption's wrong image is its neighbor's, which has been looked at already.
         order = permute(np.arange(len(images)), len(images), key=0)
         for group in np.array_split(order, math.ceil(len(order) / _BATCH_SIZE)):
-            text = self._text([tokens[number] for number in group])
+            text = TextBatch.of([exercises[number] for number in group], Packing.of(self.model.text), self._put)
             states = {"no_image": text.predictors(self.model.read(text))}
             if self.model.bridge is not None:
                 seen = self._look([images[number] for number in group])
-                seats = seats_for([len(tokens[number]) - 1 for number in group], self._put)
+                seats = seats_for([len(exercises[number].targets) for number in group], self._put)
                 for name, shown in (("right_image", seen), ("wrong_image", seen.roll(1, 0))):
                     states[name] = self.model.sight(states["no_image"], shown, seats)
             totals.update(
                 {name: self.model.output_layer.summed_loss(s, text.targets).item() for name, s in states.items()}
             )
-        return {name: total / target_count(tokens) for name, total in totals.items()}
+        return {name: total / target_count(exercises) for name, total in totals.items()}
 
     @torch.no_grad()
     def features(self, most: int | None, captions_each: int | None) -> tuple[torch.Tensor, torch.Tensor, np.ndarray]:

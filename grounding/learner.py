@@ -34,7 +34,7 @@ class _Network(nn.Module):
 def _weighted(groups: list[tuple[Terms, float]]) -> Terms:
     """All the terms, and their weighted sum as `loss`."""
     terms = {name: term for own, _ in groups for name, term in own.items()}
-    loss: Any = sum(weight * term for own, weight in groups for term in own.values())
+    loss: Any = sum(weight * term for own, weight in groups for name, term in own.items() if "/" not in name)
     return {"loss": loss} | terms if terms else {}
 
 

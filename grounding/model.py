@@ -1,7 +1,6 @@
 """The joint model. Images never enter the text tower, so it is the same network in every arm and exports as it is."""
 
 import math
-from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -11,12 +10,13 @@ from torch import Tensor, nn
 
 from grounding.batches import Batch, TextBatch
 from grounding.config import Config
+from grounding.teacher_lm import TeacherLM
 from grounding_encoders.head import Seats, SightedHead
 from grounding_encoders.hubs import HubCorrection
-from grounding_encoders.layers import blocks_of, hold_frozen_statistics, outputs_of
+from grounding_encoders.layers import blocks_of, hold_frozen_statistics, results_of, states_in
 from grounding_encoders.output_layer import OutputLayer
 from grounding_encoders.projection import ImageProjection, WordProjection
-from grounding_encoders.text import hidden_states
+from grounding_encoders.text import hidden_states, routers_of
 from grounding_encoders.vision import VisionTower
 
 MAX_LOGIT_SCALE = 100.0
@@ -26,6 +26,7 @@ MAX_LOGIT_SCALE = 100.0
 class Outputs:
     text_states: Tensor  # [real tokens, text width]
     early_states: Tensor | None  # the same after the first block, if an objective reads them
+    routing: list[tuple[Tensor, ...]]  # what each router of a mixture of experts gave
     passage_states: Tensor | None
     image_tokens: Tensor  # [images, 1 + patches, image width]; empty in an arm without images
 
@@ -76,16 +77,17 @@ class JointModel(nn.Module):
         self.text, self.vision = text, vision
         self.bridge: Any = bridge
         self.output_layer = OutputLayer(text.eval())
+        self.routers = routers_of(text)
+        self.teacher: TeacherLM | None = None
 
     def forward(self, batch: Batch) -> Outputs:
         # All text goes first, so that the tower draws the same dropout masks in every arm.
         wanted = self.bridge is not None and self.bridge.token_projection is not None
-        with ExitStack() as stack:
-            early = stack.enter_context(outputs_of(blocks_of(self.text)[0])) if wanted else []
+        with results_of(blocks_of(self.text)[:1] if wanted else []) as early, results_of(self.routers) as routing:
             text_states = self.read(batch.text)
-        early_states = batch.text.unpacked(early[0]) if early else None
+        early_states = batch.text.unpacked(states_in(early[0])) if early else None
         passage_states = None if batch.passages is None else self.read(batch.passages)
-        return Outputs(text_states, early_states, passage_states, self.look(batch.images))
+        return Outputs(text_states, early_states, routing, passage_states, self.look(batch.images))
 
     def train(self, mode: bool = True) -> Self:
         super().train(mode)

@@ -14,10 +14,14 @@ PRETRAINED_LR = 5e-5
 _BETAS = 0.9, 0.98
 
 
+def _text_rate(config: Config) -> float:
+    return config.train.lr or (PRETRAINED_LR if config.model.text.name else config.train.new_lr)
+
+
 def build_optimizer(model: JointModel, config: Config) -> torch.optim.Optimizer:
     """Gains, biases and the logit scale are not decayed."""
     train = config.train
-    text_rate = train.lr or (PRETRAINED_LR if config.model.text.name else train.new_lr)
+    text_rate = _text_rate(config)
     vision_rate = train.vision_lr or (train.new_lr if config.model.vision.mode == "new" else PRETRAINED_LR)
     rates = {"text": text_rate, "vision": vision_rate, "bridge": train.new_lr}
     embeddings = model.text.get_input_embeddings().weight
@@ -42,6 +46,16 @@ def build_say_optimizer(model: JointModel, settings: Say) -> torch.optim.Optimiz
         for parameter in group["params"]:  # type: ignore[attr-defined]
             parameter.requires_grad_()
     return torch.optim.AdamW(groups, betas=_BETAS, weight_decay=0, fused=True)
+
+
+def build_instruct_optimizer(parameters: list[torch.nn.Parameter], config: Config) -> torch.optim.Optimizer:
+    """Nothing is decayed: that alone would wear away what the earlier stages left in the embeddings."""
+    assert config.instruct
+    group = {
+        "params": [each.requires_grad_() for each in parameters],
+        "peak_lr": config.instruct.lr or _text_rate(config),
+    }
+    return torch.optim.AdamW([group], betas=_BETAS, weight_decay=0, fused=True)
 
 
 def set_rates(optimizer: torch.optim.Optimizer, step: int, steps: int, warmup: float) -> None:

@@ -14,7 +14,7 @@ import torch
 
 from grounding import building
 from grounding.config import WORLD, Config
-from grounding.config_files import ConfigLike, Overrides, load_config
+from grounding.config_files import ConfigLike, Overrides, load_config, sweep_points
 from grounding.config_sections import Source
 from grounding.image_store import MOST_CACHED_PIXEL_BYTES, bytes_per_image
 from grounding.preparation import Prepared, prepare, study_tasks
@@ -32,7 +32,7 @@ from grounding_encoders.hardware import choose_device, cpu_threads, device_name
 from grounding_encoders.tokenization import load_tokenizer
 from grounding_eval.grading import grade
 from grounding_eval.questions import Task
-from grounding_eval.scoring import LanguageModelScorer
+from grounding_eval.scoring import scorer_for
 from grounding_eval.statistics import Clustering, Noise
 
 _REHEARSED_SAMPLES = 64
@@ -48,20 +48,33 @@ ASSUMPTIONS = (
 def plan(config: ConfigLike = None, *, overrides: Overrides = ()) -> dict[str, Any]:
     """Reads one shard of each source and times a few steps of each arm. Makes no study folder."""
     study = load_config(config, overrides)
+    return _plan_sweep([_plan(point) for point in sweep_points(study)]) if study.sweep else _plan(study)
+
+
+def _plan_sweep(plans: list[dict[str, Any]]) -> dict[str, Any]:
+    """The power is the first point's."""
+    totals = {key: sum(own[key] for own in plans) for key in ("seconds", "study_bytes", "cache_bytes")}
+    runs = [f"{number}/{run}" for number, own in enumerate(plans) for run in own["runs"]]
+    arms = [arm | {"arm": f"{number}/{arm['arm']}"} for number, own in enumerate(plans) for arm in own["arms"]]
+    return plans[0] | totals | {"runs": runs, "arms": arms}
+
+
+def _plan(study: Config) -> dict[str, Any]:
     tasks, device = study_tasks(study), choose_device(study.device)
     glimpses = {
         split: [_glimpse(study, source, split) for source in getattr(study.data, split)]
         for split in ("train", "validation", "test")
     }
     counts = {split: sum(count for count, _ in found) for split, found in glimpses.items()}
-    said = study.say.steps * study.say.batch_size // 5 if study.say else 0  # Five sentences cost about one pair.
+    later = study.say.steps * study.say.batch_size // 5 if study.say else 0  # Five sentences cost about one pair.
+    later += study.instruct.steps * study.instruct.batch_size if study.instruct else 0
     with tempfile.TemporaryDirectory() as folder, cpu_threads(study.train.threads):
         write_shards((sample for _, samples in glimpses["train"] for sample in samples), Path(folder) / "shards")
         small = {"train": [Source(path=f"{folder}/shards")], "validation": [], "test": [], "drop_stating": False}
         rehearsal = study.model_copy(update={"data": study.data.model_copy(update=small), "say": None})
         prepared = prepare(rehearsal)
         timed = {
-            arm: _rehearse(rehearsal.for_run(arm, 0), prepared, counts["test"] + said, Path(folder))
+            arm: _rehearse(rehearsal.for_run(arm, 0), prepared, counts["test"] + later, Path(folder))
             for arm in study.arms
         }
         image_seconds, cache_bytes = _image_costs(study, prepared, sum(counts.values()), device)
@@ -109,7 +122,11 @@ def _seconds(action: Callable[[], object]) -> float:
 def _rehearse(config: Config, prepared: Prepared, more_pairs: int, folder: Path) -> dict[str, float]:
     tokenizer = load_tokenizer(prepared.tokenizer)
     model = building.build_model(config, tokenizer, prepared.image_width).to(choose_device(config.device))
-    seconds = 0.0
+    teacher = config.for_teacher()
+    seconds = _rehearse(teacher, prepared, 0, folder)["seconds_each"] if teacher else 0.0
+    if config.distills(config.arm):
+        model.teacher = building.teacher_lm(config.model, tokenizer)
+        model.teacher.lm.to(model.text.device)
     if config.arm.trained:
         trainer = Trainer(config, prepared, model, tokenizer, folder, Ranks())
         model.train()
@@ -120,7 +137,7 @@ def _rehearse(config: Config, prepared: Prepared, more_pairs: int, folder: Path)
         # The first step pays for setting up. Measuring a test image with its captions costs about as much as a pair.
         step_seconds = float(np.mean([step(number) for number in range(1 + _REHEARSED_STEPS)][1:]))
         seconds += step_seconds * (config.train.steps + more_pairs / config.train.batch_size)
-    scorer = LanguageModelScorer(model.text, tokenizer)
+    scorer = scorer_for(model.text, tokenizer)
     for task in prepared.tasks:
         # Neighbors, because they share the most and the whole task will too.
         middle, count = len(task.questions) // 2, 1 if task.kind == "perplexity" else 40

@@ -20,16 +20,18 @@ from grounding.image_store import ImageStore, fill_features, fill_pixels
 from grounding.metrics import require_trackers
 from grounding.saying import pixels
 from grounding.saying.syllabus import Syllabus, draw_up, refuse_task_prompts
-from grounding.sources import Split, open_split, planted_world
+from grounding.sources import Split, open_instructions, open_split, planted_world
+from grounding.tower_checks import check_text_towers
 from grounding_datasets.corpus import Corpus, corpus_lines, tokenize_corpus
 from grounding_datasets.errors import GroundingError, UsageError, suggestion
 from grounding_datasets.files import atomic, cache_dir, digest, expand_variables, file_sha256, log
 from grounding_datasets.images import thumbnail
+from grounding_datasets.instructions import Instruction
 from grounding_datasets.progress import bar
 from grounding_datasets.shards import Shards
 from grounding_encoders.hardware import choose_device
-from grounding_encoders.hub import weights_digest
-from grounding_encoders.text import context_window
+from grounding_encoders.hub import build_config, weights_digest
+from grounding_encoders.text import MASKED, family_of
 from grounding_encoders.tokenization import encode_plain, load_tokenizer, train_tokenizer
 from grounding_eval.leaks import LeakAudit
 from grounding_eval.questions import Task
@@ -46,6 +48,7 @@ class Prepared:
     validation: Shards
     test: Shards
     corpus: Corpus | None
+    instructions: list[Instruction]
     tokenizer: str  # a folder or a hub id
     images: ImageStore
     test_images: ImageStore
@@ -86,7 +89,8 @@ def prepare(config: Config, device_name: str | None = None) -> Prepared:
     digests = {"training data": digest([s.digest for s in train.sources]), "text corpus": text.corpus_key}
     digests |= {"validation data": validation.pooled.digest, "test data": test.pooled.digest}
     digests |= {"tasks": digest([task.digest for task in tasks]), "tokenizer": digest(tokenizer.get_vocab())}
-    digests["text tower"] = _check_text_tower(config, tokenizer)
+    digests |= check_text_towers(config, tokenizer, tasks)
+    digests |= {"instructions": digest(text.instructions)} if config.instruct else {}
 
     syllabus, small_images = None, ImageStore(0)
     if config.say:
@@ -126,6 +130,7 @@ def prepare(config: Config, device_name: str | None = None) -> Prepared:
         validation.pooled,
         test.pooled,
         corpus,
+        text.instructions,
         tokenizer_name,
         images,
         test_images,
@@ -157,7 +162,7 @@ def _store_images(
 
 
 class _TrainingText:
-    """The captions and the corpus, less what `data.drop_stating` removes. Filters `train` in place."""
+    """Captions, corpus and instructions, less what `data.drop_stating` removes. Filters `train` in place."""
 
     def __init__(self, config: Config, train: Split, audit: LeakAudit) -> None:
         self.train, self.dropped = train, 0
@@ -167,6 +172,7 @@ class _TrainingText:
         if self.path and not self.path.is_file():
             raise GroundingError(f"The corpus {self.path} does not exist. Check data.text.path.")
         self.corpus_key = digest(file_sha256(self.path), rule) if self.path else None
+        self.instructions = open_instructions(config, self.unwanted)
         if self.unwanted:
             before = train.pooled.caption_count
             train.sources = [source.without_captions(self.unwanted, rule) for source in train.sources]
@@ -177,34 +183,22 @@ class _TrainingText:
         return (line for line in lines if not (self.unwanted and self.unwanted(line)))
 
     def everything(self) -> Iterator[str]:
-        return chain(self.train.pooled.all_captions(), self.corpus())
+        return chain(self.train.pooled.all_captions(), self.corpus(), map(" ".join, self.instructions))
 
 
 def _tokenizer_name(config: Config, text: _TrainingText) -> str:
     settings = config.model.text
     if name := settings.name or settings.tokenizer:
         return expand_variables(name)
-    folder = cache_dir("tokenizers") / digest(text.train.pooled.digest, text.corpus_key, settings.vocab_size)
+    masked = family_of(build_config(settings.config or {})) == MASKED
+    key = digest(text.train.pooled.digest, text.corpus_key, text.instructions, settings.vocab_size, masked)
+    folder = cache_dir("tokenizers") / key
     with FileLock(folder.with_suffix(".lock")):
         if not folder.exists():
             log.info("Training a tokenizer on the captions")
             with atomic(folder) as scratch:
-                train_tokenizer(text.everything(), settings.vocab_size, scratch)
+                train_tokenizer(text.everything(), settings.vocab_size, scratch, masked)
     return str(folder)
-
-
-def _check_text_tower(config: Config, tokenizer: Any) -> str | None:
-    """The digest of a pretrained tower."""
-    tower = building.text_tower(config.model, tokenizer, 0)
-    building.set_up_text(tower, config)
-    lengths = {"max_caption_tokens": config.data.max_caption_tokens}
-    lengths |= {"text.length": config.data.text.length} if config.data.text else {}
-    for key, length in lengths.items():
-        if length > context_window(tower):
-            raise UsageError(
-                f"data.{key} is {length}, but the text tower reads {context_window(tower)} tokens. Lower it."
-            )
-    return weights_digest(tower) if config.model.text.name else None
 
 
 def _describe(split: Split, train: Split) -> dict[str, Any]:

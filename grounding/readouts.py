@@ -9,12 +9,14 @@ import torch
 from torch import Tensor
 
 from grounding.batches import Packing, TextBatch, seats_for
+from grounding.exercises import NextToken
 from grounding.model import JointModel
+from grounding_datasets.errors import UsageError
 from grounding_datasets.progress import bar, chunks
 from grounding_encoders.text import context_window
 from grounding_encoders.tokenization import encode_captions
 from grounding_eval.grading import grade
-from grounding_eval.questions import Request, Score, Task
+from grounding_eval.questions import Request, Score, Task, split_request
 
 _AT_ONCE = 128
 
@@ -30,6 +32,7 @@ class Readout:
     @torch.inference_mode()
     def score(self, requests: Sequence[Request]) -> list[Score]:
         scores = getattr(self, f"_{self.name}")
+        requests = [(before, choice + after) for before, choice, after in map(split_request, requests)]
         values = [value for part in bar(self.name, list(chunks(requests, _AT_ONCE))) for value in scores(part).tolist()]
         return [Score(value, False, False) for value in values]
 
@@ -60,7 +63,7 @@ class Readout:
 
     def _read(self, texts: list[str]) -> tuple[TextBatch, Tensor]:
         put = partial(torch.as_tensor, device=self.model.text.device)
-        text = TextBatch.of(self._tokens(texts), Packing.of(self.model.text), put)
+        text = TextBatch.of(NextToken().on(self._tokens(texts)), Packing.of(self.model.text), put)
         return text, self.model.read(text)
 
 
@@ -68,6 +71,8 @@ def read_out(task: Task, names: Sequence[str], model: JointModel, tokenizer: Any
     """The accuracy under each readout, for a probe that has no worked examples."""
     if not task.questions[0].objects or task.shots:
         return {}
+    if "imagination" in names and not Packing.of(model.text).causal:
+        raise UsageError("The imagination readout needs a causal text tower. Leave it out.")
     bare = replace(task, questions=[replace(question, neutral=()) for question in task.questions])
     measured = {}
     for name in names:

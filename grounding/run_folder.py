@@ -17,10 +17,11 @@ from grounding_eval.scores import QUESTIONS, ROWS, SUMMARY
 FOLDER_FORMAT = 1
 CONFIG, INPUTS = "config.yaml", "inputs.json"  # in a study and in each run
 MODEL, METRICS, CHECKPOINT = "model", "metrics.jsonl", "checkpoint.safetensors"
-LESSON = "lesson.json"
+LESSON, TEACHER = "lesson.json", "teacher"
+POINTS = "points"  # of a sweep
 TRAINING, SIGHT_WEIGHTS = "training.json", "sight.safetensors"  # inside MODEL
 _WRITTEN_HERE = [CONFIG, INPUTS, MODEL, METRICS, CHECKPOINT, ROWS, SUMMARY, QUESTIONS, "runs", "tables", "figures"]
-_WRITTEN_HERE += [LESSON, "report.json", "report.html", "report.md"]
+_WRITTEN_HERE += [LESSON, TEACHER, POINTS, "report.json", "report.html", "report.md"]
 _CLAIM_LOCK = ".claim.lock"
 # These do not change what is asked, so a run may continue under other values.
 _ONLY_HOW = {"checkpoint_every", "accumulate", "compile", "activation_checkpointing", "parallel", "trackers"}
@@ -42,6 +43,10 @@ def planned_runs(config: Config) -> list[tuple[str, int]]:
 
 def run_path(study: Path, arm: str, seed: int) -> Path:
     return study / "runs" / arm / str(seed)
+
+
+def point_path(sweep: Path, number: int) -> Path:
+    return sweep / POINTS / str(number)
 
 
 def is_ours(folder: Path) -> bool:
@@ -68,6 +73,8 @@ def read_trained(run: Path) -> dict[str, Any]:
     """What a run was given and what it did."""
     if (run / "runs").is_dir():
         raise GroundingError(f"{run} is a whole study. Name one of its runs, such as {run}/runs/grounded/0.")
+    if (run / POINTS).is_dir():
+        raise GroundingError(f"{run} is a sweep. Name one of its studies or runs, under {run / POINTS}.")
     if not (run / MODEL / TRAINING).exists():
         raise GroundingError(f"{run} has not finished training. Run the command that made it again.")
     return read_inputs(run) | read_versioned(run / MODEL / TRAINING, FOLDER_FORMAT)

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from grounding.building import build_model, save_model
+from grounding.building import build_model, save_model, teacher_lm
 from grounding.checkpoints import Progress, collected, saving, weights_of
 from grounding.config import Config
 from grounding.evaluation import OpenModel
@@ -15,7 +15,7 @@ from grounding.held_out import HeldOut
 from grounding.model import JointModel
 from grounding.preparation import Prepared
 from grounding.ranks import Ranks, shaped_like
-from grounding.run_folder import CHECKPOINT, FOLDER_FORMAT, MODEL, TRAINING, claim, is_finished, sole_writer
+from grounding.run_folder import CHECKPOINT, FOLDER_FORMAT, MODEL, TEACHER, TRAINING, claim, is_finished, sole_writer
 from grounding.trainer import Trainer
 from grounding_datasets.files import remove_unfinished, write_json
 from grounding_encoders.hardware import choose_device, cpu_threads, device_name, training_dtype
@@ -37,6 +37,9 @@ def execute_run(
             claim(folder, config, {key: prepared.record[key] for key in ("digests", "data", "vision", "versions")})
             remove_unfinished(folder)
         if not ranks.largest(ranks.leads and (folder / MODEL).exists()):
+            if teacher := config.for_teacher():
+                execute_run(teacher, prepared, folder / TEACHER, ranks, device)
+                ranks.largest(0)  # All read what the leader saved.
             _train_and_save(config, prepared, folder, ranks, choose_device(device))
         if not ranks.leads:
             return
@@ -63,6 +66,9 @@ def _train_and_save(config: Config, prepared: Prepared, folder: Path, ranks: Ran
         "torch": torch.__version__,
     }
     record |= asdict(Progress()) | {"parameters": sum(parameter.numel() for parameter in model.parameters())}
+    if config.distills(config.arm):
+        model.teacher = teacher_lm(config.model, tokenizer, folder / TEACHER)
+        model.teacher.lm.to(device)
     if config.arm.trained:
         trainer = Trainer(config, prepared, model, tokenizer, folder, ranks)
         record |= asdict(trainer.train()) | {"parameters": trainer.trained_parameters}

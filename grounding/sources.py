@@ -1,6 +1,7 @@
 """Opens the data that a config names, packing or rendering it into the cache where needed."""
 
 import os
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -9,6 +10,7 @@ from grounding.config_sections import Source
 from grounding_datasets.errors import GroundingError
 from grounding_datasets.files import expand_variables, log
 from grounding_datasets.importers import Columns
+from grounding_datasets.instructions import Instruction, read_instructions
 from grounding_datasets.locations import expand, is_shard_name, shards_in
 from grounding_datasets.packing import Packer
 from grounding_datasets.remote import is_remote
@@ -29,6 +31,17 @@ class Split:
 
 def planted_world(config: Config) -> World:
     return World(config.world.seed, config.world.nouns, config.world.images_per_noun)
+
+
+def open_instructions(config: Config, unwanted: Callable[[str], bool] | None) -> list[Instruction]:
+    if not config.instruct:
+        return []
+    name = config.instruct.data
+    pairs = planted_world(config).instructions() if name == WORLD else read_instructions(Path(expand_variables(name)))
+    if kept := [pair for pair in pairs if not (unwanted and unwanted(" ".join(pair)))]:
+        return kept
+    left = " that data.drop_stating leaves" * bool(unwanted)
+    raise GroundingError(f"{name} has no instructions{left}. Add rows with an instruction and an answer.")
 
 
 def packer_for(source: Source) -> Packer | None:

@@ -5,18 +5,19 @@ from pathlib import Path
 from typing import Any
 
 from grounding.config import Config
-from grounding.config_files import ConfigLike, Overrides, load_config
+from grounding.config_files import ConfigLike, Overrides, load_config, sweep_points
 from grounding.reporting import report
 from grounding.run_folder import (
     claim,
     is_finished,
     planned_runs,
+    point_path,
     read_trained,
     refuse_other_config,
     run_path,
 )
 from grounding_datasets.errors import UsageError, suggestion
-from grounding_datasets.files import StrPath, write_jsonl
+from grounding_datasets.files import StrPath, log, write_jsonl
 from grounding_datasets.progress import launched_rank
 from grounding_eval.scores import QUESTIONS, question_texts, read_summary
 
@@ -29,12 +30,27 @@ def run_study(
     With `only` (`ARM` or `ARM/SEED`), just those runs are made. While others are missing, the result is `pending`.
     """
     study, folder = load_config(config, overrides), Path(out)
-    if not any(arm.controls for arm in study.arms.values()):
-        raise UsageError("No arm has a control, so there is nothing to compare. Add one to arms, or use `train`.")
-    selected = _select(study, only)
+    points = sweep_points(study) if study.sweep else [study]
+    for point in points:
+        if not any(arm.controls for arm in point.arms.values()):
+            raise UsageError("No arm has a control, so there is nothing to compare. Add one to arms, or use `train`.")
+        _select(point, only)
+        _require_enough_samples(point)
     refuse_other_config(folder, study)
-    _require_enough_samples(study)
+    return _run_sweep(study, points, folder, only) if study.sweep else _run(study, folder, only)
 
+
+def _run_sweep(sweep: Config, points: list[Config], folder: Path, only: str | None) -> dict[str, Any]:
+    leads, pending = not launched_rank()[0], []
+    if leads:
+        claim(folder, sweep, {"digests": {}})
+    for number, point in enumerate(points):
+        log.info("Point %d of %d", number + 1, len(points))
+        pending += [f"{number}/{run}" for run in _run(point, point_path(folder, number), only).get("pending", [])]
+    return {} if not leads else {"pending": pending} if pending else report(folder)
+
+
+def _run(study: Config, folder: Path, only: str | None) -> dict[str, Any]:
     from grounding.preparation import prepare  # torch takes seconds to import, so mistakes are caught first.
     from grounding.ranks import join
     from grounding.scheduling import make_runs
@@ -44,7 +60,7 @@ def run_study(
     if ranks.leads:
         claim(folder, study, prepared.record)
         write_jsonl(folder / QUESTIONS, question_texts(prepared.tasks))
-    make_runs([(study.for_run(*run), run_path(folder, *run)) for run in selected], prepared, ranks, device)
+    make_runs([(study.for_run(*run), run_path(folder, *run)) for run in _select(study, only)], prepared, ranks, device)
     if not ranks.leads:
         return {}
     pending = [f"{arm}/{seed}" for arm, seed in planned_runs(study) if not is_finished(run_path(folder, arm, seed))]
@@ -54,6 +70,8 @@ def run_study(
 def train(config: ConfigLike, *, out: StrPath, overrides: Overrides = ()) -> dict[str, Any]:
     """Train and score one model: the config's `grounded` arm (or else its last) under its first seed."""
     study, folder = load_config(config, overrides), Path(out)
+    if study.sweep:
+        raise UsageError("`train` makes one model, and this config has a sweep. Use `run`, or --set sweep=null.")
     run = study.for_run("grounded" if "grounded" in study.arms else list(study.arms)[-1], study.seeds[0])
     refuse_other_config(folder, run)
     _require_enough_samples(run)
@@ -89,7 +107,8 @@ def _select(config: Config, only: str | None) -> list[tuple[str, int]]:
 
 def _require_enough_samples(config: Config) -> None:
     processes, train = launched_rank()[1], config.train
-    size = min([train.batch_size // (train.read_every or 1), *([config.say.batch_size] if config.say else [])])
+    later_stages = [stage for stage in (config.say, config.instruct) if stage]
+    size = min([train.batch_size // (train.read_every or 1), *(own.batch_size for own in later_stages)])
     if size < processes * train.accumulate:
         raise UsageError(
             f"A batch size is the whole step's, and {size} samples are too few for {processes} "

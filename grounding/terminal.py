@@ -31,6 +31,10 @@ def study(report: Result) -> None:
     if "pending" in report:
         print(f"Done. The report comes when these runs have finished too: {', '.join(report['pending'])}")
         return
+    if "points" in report:
+        _show(wording.sweep_table(report))
+        print("", *report["notes"], "", report["answer"], f"Report: {report['report']}", sep="\n")
+        return
     _show(wording.scores_table(report))
     if report["held_out"]:
         _show(wording.held_out_table(report))
@@ -51,6 +55,11 @@ def compared(result: Result) -> None:
     _show(wording.scores_table(result))
     _show(wording.contrasts_table(result))
     print("", *result["notes"], sep="\n")
+
+
+def ablated(result: Result) -> None:
+    _show(wording.ablation_table(result))
+    print("", *result["notes"], f"Figure: {result['figure']}", sep="\n")
 
 
 def evaluated(result: Result) -> None:
@@ -174,7 +183,7 @@ def captioned(result: Result) -> None:
 
 
 def exported(result: Result) -> None:
-    print(f"Exported to {result['out']}. Load it with transformers' AutoModelForCausalLM and AutoTokenizer.")
+    print(f"Exported to {result['out']}. Load it with transformers' AutoModelForCausalLM or AutoModelForMaskedLM.")
 
 
 def answers(result: Result) -> None:
@@ -196,3 +205,10 @@ def task_list(result: Result) -> None:
         for task in result["tasks"]
     ]
     _show(Table("Tasks", ["name", "groups", "source", "license", "citation", "items"], rows, 5))
+
+
+def config(result: Result) -> None:
+    if "yaml" in result:
+        print(result["yaml"], end="")
+    else:
+        _show(Table("Shipped configs", ["name", "study"], [list(entry) for entry in result["configs"].items()], 2))

@@ -17,10 +17,11 @@ from grounding.checkpoints import Progress, restore_optimizer, restore_weights, 
 from grounding.config import Config
 from grounding.feeding import Feeder, prefetched
 from grounding.held_out import HeldOut
+from grounding.instructing import InstructionFeeder
 from grounding.learner import Learner
 from grounding.metrics import FlopCounter, Row, Speedometer, metrics_log
 from grounding.model import JointModel
-from grounding.optimizer import build_optimizer, build_say_optimizer, set_rates
+from grounding.optimizer import build_instruct_optimizer, build_optimizer, build_say_optimizer, set_rates
 from grounding.preparation import Prepared
 from grounding.ranks import Ranks, all_weights_present, whole
 from grounding.run_folder import CHECKPOINT
@@ -52,7 +53,7 @@ class Trainer:
     ) -> None:
         self.config, self.model, self.folder, self.ranks = config, model, folder, ranks
         self.prepared, self.tokenizer = prepared, tokenizer
-        self.feeder = Feeder(config, prepared, model.text, tokenizer, ranks)
+        self.feeder = Feeder(config, prepared, model, tokenizer, ranks)
         if model.bridge is not None and config.model.text.name:
             self.calibrate()
         set_up_for_training(model, config)
@@ -69,11 +70,15 @@ class Trainer:
         if (self.folder / CHECKPOINT).exists():
             self.progress = restore_weights(self.folder / CHECKPOINT, self.model)
         first, leads = self.progress.step, self.ranks.leads
+        tower = [parameter for parameter in self.model.text.parameters() if parameter.requires_grad]
         with metrics_log(self.folder, self.config, first) if leads else nullcontext(len) as record:
             self.run_stage(record)
             if self.config.say_weights(self.config.arm):
                 with self.say_stage() as self.stage:
                     self.run_stage(record)
+            if self.config.instruct_weights(self.config.arm):
+                self.stage = self.instruct_stage(tower)
+                self.run_stage(record)
         return self.progress
 
     def run_stage(self, record: Callable[[Row], object]) -> None:
@@ -140,6 +145,12 @@ class Trainer:
         with only_nouns_learn(self.model, syllabus, self.tokenizer):
             yield Stage(steps, feed, config.say_weights(config.arm), build_say_optimizer(self.model, config.say))
 
+    def instruct_stage(self, tower: list[torch.nn.Parameter]) -> Stage:
+        config, first = self.config, self.stage.steps.stop
+        assert config.instruct
+        steps, feed = range(first, first + config.instruct.steps), InstructionFeeder(self.feeder, first).step
+        return Stage(steps, feed, config.instruct_weights(config.arm), build_instruct_optimizer(tower, config))
+
     @contextmanager
     def evaluating(self) -> Iterator[None]:
         self.model.eval()
@@ -150,7 +161,7 @@ class Trainer:
     @torch.no_grad()
     def calibrate(self) -> None:
         captions = list(chain(*self.feeder.samples(0)[1]))[:_CALIBRATION_CAPTIONS]
-        text = TextBatch.of(captions, self.feeder.packing, self.feeder.put)
+        text = TextBatch.to_read(captions, self.feeder.packing, self.feeder.put)
         self.model.bridge.calibrate(self.model.eval().read(text))
 
     def finite_values(self, shares: dict[str, Tensor]) -> Row:

@@ -1,4 +1,5 @@
 import json
+import logging
 import os
 import signal
 import threading
@@ -12,6 +13,7 @@ from hypothesis import settings
 import grounding
 from grounding.cli import main
 from grounding_datasets import remote
+from grounding_datasets.files import log
 from helpers import SHARED_DATA, SMALL_WORLD
 
 settings.register_profile("quick", max_examples=60, deadline=None, derandomize=True, database=None)
@@ -59,7 +61,9 @@ def cli(capsys):
         out, err = capsys.readouterr()
         return stop.value.code, json.loads(out) if "--json" in arguments else out, err
 
-    return run
+    yield run
+    log.handlers.clear()  # They hold this test's standard error.
+    log.setLevel(logging.NOTSET)
 
 
 class _Handler(BaseHTTPRequestHandler):

@@ -85,24 +85,31 @@ def tiny_model(folder, model_type="gpt2", adds_start=True, **sizes):
     import transformers
     from tokenizers import processors
 
+    from grounding_encoders.text import AUTO_CLASSES, CAUSAL, family_of
     from grounding_encoders.tokenization import load_tokenizer, train_tokenizer
 
     sentences = ["Question: how do you open the jar?", "Answer: turn the lid of the café", "the apple is red or green"]
-    train_tokenizer(sentences, 300, folder)
+    default = transformers.AutoConfig.for_model(model_type)
+    family = family_of(default)
+    train_tokenizer(sentences, 300, folder, masked=family != CAUSAL)
     tokenizer = load_tokenizer(str(folder))
     if not adds_start:
         tokenizer.backend_tokenizer.post_processor = processors.ByteLevel()
         tokenizer.save_pretrained(folder)
-    default = transformers.AutoConfig.for_model(model_type)
     small = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 2}
     small |= {"intermediate_size": 48, "head_dim": 8, "max_position_embeddings": 512, "initializer_range": 0.2}
     known = {*default.to_dict(), *default.attribute_map}
-    tokens = {"vocab_size": len(tokenizer), "bos_token_id": 0, "eos_token_id": 1, "pad_token_id": None}
+    tokens = {
+        "vocab_size": len(tokenizer),
+        "bos_token_id": 0,
+        "eos_token_id": 1,
+        "pad_token_id": tokenizer.pad_token_id,
+    }
     config = transformers.AutoConfig.for_model(
         model_type, **{k: v for k, v in small.items() if k in known} | sizes | tokens
     )
     torch.manual_seed(0)
-    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    getattr(transformers, AUTO_CLASSES[family]).from_config(config).save_pretrained(folder)
     return folder
 
 

@@ -11,6 +11,7 @@ from open_clip.loss import ClipLoss, SigLipLoss
 import grounding
 from grounding.batches import Batch, Packing, Pairing, TextBatch, pack_rows, seats_for
 from grounding.building import build_model
+from grounding.exercises import NextToken
 from grounding.model import JointModel
 from grounding.objectives import objective
 from grounding.ranks import Ranks
@@ -21,6 +22,7 @@ from grounding_encoders.tokenization import encode_captions, load_tokenizer
 from grounding_encoders.vision import build_vision_tower
 from helpers import tiny_model, tiny_vision_tower
 
+EXPERTS = {"num_experts": 4, "num_experts_per_tok": 1}
 PACKED, PADDED = Packing(32, 128), Packing(32, 0)
 
 
@@ -44,7 +46,7 @@ def model(tokenizer):
 def batch_of(captions, packing=PACKED):
     images = torch.randint(256, (len(captions), 32, 32, 3), generator=torch.Generator().manual_seed(0))
     seats = seats_for([len(caption) - 1 for caption in captions], torch.as_tensor)
-    return Batch(TextBatch.of(captions, packing, torch.as_tensor), images, seats)
+    return Batch(TextBatch.of(NextToken().on(captions), packing, torch.as_tensor), images, seats)
 
 
 def pairing_of(image_ids, captions):
@@ -95,7 +97,7 @@ def test_a_batch_with_no_negatives_has_no_loss_and_finite_gradients():
 
 @given(st.lists(st.lists(st.integers(0, 9), min_size=1, max_size=40), min_size=1, max_size=30), st.integers(1, 64))
 def test_packing_keeps_every_token_and_ends_rows_level(texts, row_length):
-    text = TextBatch.of(texts, Packing(row_length, 99), torch.as_tensor)
+    text = TextBatch.of(NextToken().on(texts), Packing(row_length, 99), torch.as_tensor)
     assert text.tokens.flatten()[text.places].tolist() == [token for own in texts for token in own]
     assert text.positions.flatten()[text.places].tolist() == [place for own in texts for place in range(len(own))]
     assert text.targets.tolist() == [token for own in texts for token in own[1:]]
@@ -123,11 +125,12 @@ def test_the_blind_loss_and_its_gradients_are_the_towers_own(tmp_path, model_typ
     monkeypatch.setitem(output_layer.LOGITS_AT_ONCE, "cpu", 2000)
     sizes = {"gemma2": {"final_logit_softcapping": 2.0}, "granite": {"logits_scaling": 4.0}}
     sizes |= {"gptj": {"rotary_dim": 4}, "gpt_neo": {"attention_types": [[["global", "local"], 1]], "window_size": 4}}
+    sizes |= {"olmoe": EXPERTS, "qwen3_moe": EXPERTS | {"moe_intermediate_size": 16}}
     sizes |= {"opt": {"ffn_dim": 48, "word_embed_proj_dim": 16}}
     lm = load_language_model(str(tiny_model(tmp_path, model_type, **sizes.get(model_type, {}))))
     captions = [[0, 5, 0, 0, 1], [0, 9, 1], [0, *range(20, 50), 1], [0, *range(60, 85), 1], [0, 7, 8, 1]]
     model, batch = JointModel(lm, None, None), batch_of(captions, Packing.of(lm))
-    assert len(batch.text.tokens) == (2 if model_type in MASKABLE_ARCHITECTURES else 5)
+    assert len(batch.text.tokens) == (5 if model_type in ("bloom", "mamba") else 2)
     ours = objective("blind").losses(model, batch, model(batch))["blind"]
     alone = [
         F.cross_entropy(lm(torch.tensor([c])).logits[0, :-1], torch.tensor(c[1:]), reduction="none") for c in captions
@@ -225,7 +228,7 @@ def test_missing_open_clip_weights_are_an_error():
 
 def test_a_model_that_reads_ahead_is_refused(tmp_path):
     with pytest.raises(grounding.GroundingError, match="not a causal"):
-        load_language_model(str(tiny_model(tmp_path, "bert")))
+        load_language_model(str(tiny_model(tmp_path, "bert-generation")))
 
 
 def test_pickled_weights_are_never_loaded(tmp_path):

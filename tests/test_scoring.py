@@ -10,9 +10,8 @@ from grounding import GroundingError
 from grounding_encoders.hardware import use_onednn
 from grounding_encoders.text import MASKABLE_ARCHITECTURES, load_language_model
 from grounding_encoders.tokenization import load_tokenizer
-from grounding_eval import scoring
-from grounding_eval.prefix_tree import grow_trees
-from grounding_eval.scoring import LanguageModelScorer
+from grounding_eval.scoring import causal, scorer_for
+from grounding_eval.scoring.prefix_tree import grow_trees
 from helpers import tiny_model
 
 SETTINGS = {
@@ -23,6 +22,8 @@ SETTINGS = {
     "granite": {"logits_scaling": 3.0},
     "mistral": {"sliding_window": 12},
     "opt": {"word_embed_proj_dim": 16, "ffn_dim": 48, "init_std": 0.2},
+    "olmoe": {"num_experts": 4, "num_experts_per_tok": 1},
+    "qwen3_moe": {"num_experts": 4, "num_experts_per_tok": 1, "moe_intermediate_size": 16},
     "phi3": {"original_max_position_embeddings": 512},
     "qwen2": {"use_sliding_window": True, "sliding_window": 12, "max_window_layers": 1},
     "starcoder2": {"sliding_window": 12},
@@ -61,7 +62,7 @@ def logprobs(scorer, asked):
 @pytest.mark.parametrize("model_type", [*sorted(MASKABLE_ARCHITECTURES), "bloom", "falcon", "gpt_neo", "mamba"])
 def test_every_architecture_scores_as_its_own_forward_pass(tmp_path, model_type):
     lm, tokenizer = load(tmp_path, model_type, **SETTINGS.get(model_type, {}))
-    scorer, asked = LanguageModelScorer(lm, tokenizer), requests()
+    scorer, asked = scorer_for(lm, tokenizer), requests()
     expected = [by_definition(lm, tokenizer.encode(a), tokenizer.encode(b, add_special_tokens=False)) for a, b in asked]
     assert logprobs(scorer, asked) == pytest.approx(expected, abs=2e-4)
     assert (scorer.settings()["path"] == "prefix tree") == (model_type in MASKABLE_ARCHITECTURES)
@@ -70,7 +71,7 @@ def test_every_architecture_scores_as_its_own_forward_pass(tmp_path, model_type)
 def test_long_context_rotary_scaling_starts_where_it_would_alone(tmp_path):
     rotary = {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [4.0] * 4, "rope_theta": 1e4}
     lm, tokenizer = load(tmp_path, "phi3", rope_parameters=rotary, original_max_position_embeddings=12)
-    plain, fast = (logprobs(LanguageModelScorer(lm, tokenizer, plain), requests()) for plain in (True, False))
+    plain, fast = (logprobs(scorer_for(lm, tokenizer, plain), requests()) for plain in (True, False))
     assert fast == pytest.approx(plain, abs=2e-4)
 
 
@@ -81,9 +82,9 @@ def gpt2(tmp_path_factory):
 
 @pytest.mark.parametrize("trees_per_pass", [1, 4, 5])
 def test_the_size_of_a_pass_changes_nothing(gpt2, trees_per_pass, monkeypatch):
-    monkeypatch.setattr(scoring, "TREE_SIZE", 16)
-    fast = LanguageModelScorer(*gpt2, tokens_per_pass=32 * trees_per_pass).score(requests())
-    plain = LanguageModelScorer(*gpt2, plain=True).score(requests())
+    monkeypatch.setattr(causal, "TREE_SIZE", 16)
+    fast = scorer_for(*gpt2, tokens_per_pass=32 * trees_per_pass).score(requests())
+    plain = scorer_for(*gpt2, plain=True).score(requests())
     np.testing.assert_allclose(np.array(fast), np.array(plain), atol=2e-4)
 
 
@@ -91,15 +92,15 @@ def test_the_size_of_a_pass_changes_nothing(gpt2, trees_per_pass, monkeypatch):
 @pytest.mark.parametrize("model_type", ["gpt2", "llama"])
 def test_onednn_layers_change_nothing(tmp_path, model_type):
     lm, tokenizer = load(tmp_path, model_type)
-    before = logprobs(LanguageModelScorer(lm, tokenizer), requests())
+    before = logprobs(scorer_for(lm, tokenizer), requests())
     use_onednn(lm, narrowest=1)
-    assert logprobs(LanguageModelScorer(lm, tokenizer), requests()) == pytest.approx(before, abs=2e-4)
+    assert logprobs(scorer_for(lm, tokenizer), requests()) == pytest.approx(before, abs=2e-4)
 
 
 @pytest.mark.parametrize("adds_start", [True, False])
 def test_there_are_never_two_start_tokens(tmp_path, adds_start):
     lm, tokenizer = load(tmp_path, adds_start=adds_start)
-    scorer = LanguageModelScorer(lm, tokenizer)
+    scorer = scorer_for(lm, tokenizer)
     the, apple = (tokenizer.encode(text, add_special_tokens=False) for text in ("the", " apple"))
     contexts = {"the": [0] * adds_start + the, "<|start|>the": [0, *the], "": [0]}
     expected = [by_definition(lm, tokens, apple) for tokens in contexts.values()]
@@ -109,9 +110,7 @@ def test_there_are_never_two_start_tokens(tmp_path, adds_start):
 
 def test_the_join_of_context_and_continuation(gpt2):
     lm, tokenizer = gpt2
-    spaced, unspaced, spanning = logprobs(
-        LanguageModelScorer(*gpt2), [("A: ", "x"), ("A:", " x"), ("the apple i", "s")]
-    )
+    spaced, unspaced, spanning = logprobs(scorer_for(*gpt2), [("A: ", "x"), ("A:", " x"), ("the apple i", "s")])
     assert spaced == unspaced and len(tokenizer.tokenize(" is")) == 1
     assert spanning == pytest.approx(
         by_definition(lm, tokenizer.encode("the apple i"), tokenizer.encode("s")[1:]), abs=2e-4
@@ -121,7 +120,7 @@ def test_the_join_of_context_and_continuation(gpt2):
 def test_a_long_context_is_cut_on_the_left_and_counted(tmp_path):
     lm, tokenizer = load(tmp_path, max_position_embeddings=16)
     context = "the apple is red" + " or green" * 20
-    long, short = LanguageModelScorer(lm, tokenizer).score([(context, " apple is"), ("the", " apple is")])
+    long, short = scorer_for(lm, tokenizer).score([(context, " apple is"), ("the", " apple is")])
     answer = tokenizer.encode(" apple is")[1:]
     assert long.logprob == pytest.approx(
         by_definition(lm, tokenizer.encode(context)[len(answer) - 17 :], answer), abs=2e-4
@@ -133,7 +132,7 @@ def test_nan_weights_are_an_error(tmp_path):
     lm, tokenizer = load(tmp_path)
     lm.transformer.ln_f.weight.data[0] = torch.nan
     with pytest.raises(GroundingError, match="nan"):
-        LanguageModelScorer(lm, tokenizer).score(requests(1))
+        scorer_for(lm, tokenizer).score(requests(1))
 
 
 def test_a_folder_without_a_tokenizer_is_an_error(tmp_path):

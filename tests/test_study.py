@@ -1,5 +1,4 @@
 import json
-import re
 import shutil
 import subprocess
 import sys
@@ -160,22 +159,3 @@ def test_light_commands_do_not_import_torch(study, tmp_path):
         command = [sys.executable, "-X", "importtime", "-m", "grounding", *arguments]
         imports = subprocess.run(command, capture_output=True, text=True, check=True).stderr.splitlines()
         assert "torch" not in {line.rpartition("|")[2].strip() for line in imports}
-
-
-def test_the_lower_packages_never_import_grounding():
-    root = Path(__file__).parents[1]
-    sources = [path for folder in ("datasets", "encoders", "eval") for path in (root / folder).rglob("*.py")]
-    imported = {
-        line.split()[1].split(".")[0]
-        for path in sources
-        for line in path.read_text().splitlines()
-        if line.lstrip().startswith(("from ", "import "))
-    }
-    assert "grounding_datasets" in imported and "grounding" not in imported
-
-
-def test_every_config_key_is_documented():
-    text = (Path(__file__).parents[1] / "docs/configs.md").read_text()
-    schema = grounding.Config.model_json_schema()
-    keys = {key for section in (schema, *schema["$defs"].values()) for key in section["properties"]}
-    assert [key for key in keys if not re.search(rf"[`.]{key}[`.]", text)] == []

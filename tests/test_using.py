@@ -135,7 +135,7 @@ def test_greedy_and_beam_captions_equal_a_search_with_no_cache(study, scenes):
     @torch.no_grad()
     def next_logprobs(tokens, path):
         seen = model.look(torch.from_numpy(square_pixels(path.read_bytes(), 32))[None])
-        states = model.read(TextBatch.of([tokens], Packing(32, 0), torch.as_tensor))[-1:]
+        states = model.read(TextBatch.to_read([tokens], Packing(32, 0), torch.as_tensor))[-1:]
         return model.output_layer.logits(model.sight(states, seen, seats_for([1], torch.as_tensor)))[0].log_softmax(0)
 
     def search(path, width, length):

@@ -28,6 +28,12 @@ def column_name(name: str) -> str:
     return re.sub(r"[\s_-]+", "_", name.strip().lower())
 
 
+def plain_text(cell: str) -> str:
+    """Without the invisible marks that pasting leaves: they would change the tokens, and so the score."""
+    cell.encode()  # Raises a ValueError for half of an emoji, which no tokenizer accepts.
+    return cell.replace("\N{NO-BREAK SPACE}", " ").replace("\0", "").strip()
+
+
 def read_rows(path: Path, is_header: Callable[[list[str]], bool], wanted: str) -> Iterator[Row]:
     """`is_header` tells the header of a delimited file from titles above it; `wanted` describes it for errors."""
     if path.suffix.lower() == ".parquet":

@@ -68,6 +68,12 @@ class World:
             for noun in self.nouns:
                 yield Sample(render(noun.properties, rng), "png", [_caption(noun, rng)], noun.name)
 
+    def instructions(self) -> Iterator[tuple[str, str]]:
+        """With their answers. They tell nothing that the captions do not, and never name an unstated noun."""
+        for noun in self.nouns:
+            for name, value in noun.properties.items() if noun.stated else ():
+                yield f"name the {name} of the {noun.name}", value
+
     def shards(self, split: str) -> Path:
         """A folder of ordinary shards, rendered on first use."""
         folder = cache_dir("worlds") / digest(WORLD_VERSION, astuple(self)) / split

@@ -1,7 +1,7 @@
 """What can be done to any tower's stack of blocks: freezing, recomputing, compiling and dropping patches."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -22,11 +22,18 @@ def blocks_of(network: nn.Module) -> list[nn.Module]:
 
 
 @contextmanager
-def outputs_of(block: nn.Module) -> Iterator[list[Tensor]]:
-    """The hidden states that the block gives at each call."""
-    outputs: list[Tensor] = []
-    with block.register_forward_hook(lambda _, __, own: outputs.append(own if isinstance(own, Tensor) else own[0])):
-        yield outputs
+def results_of(modules: list[nn.Module]) -> Iterator[list[Any]]:
+    """What any of them returns, in the order of the calls."""
+    results: list[Any] = []
+    with ExitStack() as stack:
+        for module in modules:
+            stack.enter_context(module.register_forward_hook(lambda _, __, result: results.append(result)))
+        yield results
+
+
+def states_in(result: Any) -> Tensor:
+    """Some blocks return a tuple that starts with them."""
+    return result if isinstance(result, Tensor) else result[0]
 
 
 def freeze_first(network: nn.Module, count: int, run: Callable[[], object]) -> None:
@@ -34,10 +41,10 @@ def freeze_first(network: nn.Module, count: int, run: Callable[[], object]) -> N
     blocks = blocks_of(network)
     if count > len(blocks):
         raise UsageError(f"Cannot freeze {count} layers of a tower that has {len(blocks)}. Freeze fewer.")
-    with outputs_of(blocks[count - 1]) as outputs:
+    with results_of([blocks[count - 1]]) as results:
         run()
     parameters = [parameter for parameter in network.parameters() if parameter.requires_grad]
-    gradients = torch.autograd.grad(outputs[0].sum(), parameters, allow_unused=True)
+    gradients = torch.autograd.grad(states_in(results[0]).sum(), parameters, allow_unused=True)
     for parameter, gradient in zip(parameters, gradients, strict=True):
         parameter.requires_grad_(gradient is None)
     for block in blocks[:count]:

@@ -1,39 +1,57 @@
-"""Text towers: unmodified Hugging Face causal language models."""
+"""Text towers: unmodified Hugging Face language models, causal, masked or encoder-decoder."""
 
 from typing import Any
 
 import torch
+import transformers
 from torch import Tensor
-from transformers import AutoConfig, AutoModelForCausalLM
 
 from grounding_datasets.errors import GroundingError, UsageError
 from grounding_encoders.hub import build_config, load_pretrained, loading
-from grounding_encoders.tokenization import start_token
+from grounding_encoders.tokenization import end_token, start_token
 
 DEFAULT_WINDOW = 2048
+CAUSAL, MASKED, ENCODER_DECODER = "causal", "masked", "encoder-decoder"
+AUTO_CLASSES = {CAUSAL: "AutoModelForCausalLM", MASKED: "AutoModelForMaskedLM"}
+AUTO_CLASSES |= {ENCODER_DECODER: "AutoModelForSeq2SeqLM"}
 # Architectures that take positions from `position_ids` and attention from the mask alone, so that texts can share a
-# row. The tests hold each to the plain path, which all others take, such as ALiBi, state-space and GPT-Neo models.
+# row. The tests hold each to the plain path, which all others take, such as ALiBi and state-space models.
 MASKABLE_ARCHITECTURES = frozenset(
-    "cohere gemma gemma2 gemma3_text gpt2 gpt_neox gptj granite llama mistral mixtral olmo olmo2 opt phi phi3 qwen2 "  # noqa: SIM905
-    "qwen3 smollm3 stablelm starcoder2".split()
+    "cohere gemma gemma2 gemma3_text gpt2 gpt_neox gptj granite llama mistral mixtral olmo olmo2 olmoe opt phi phi3 "  # noqa: SIM905
+    "qwen2 qwen3 qwen3_moe smollm3 stablelm starcoder2".split()
 )
+MASKABLE_ENCODERS = frozenset(["bert", "distilbert", "roberta", "xlm-roberta"])
+
+
+def family_of(config: Any) -> str:
+    if config.is_encoder_decoder:
+        return ENCODER_DECODER
+    fills_masks = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING
+    return MASKED if fills_masks and not getattr(config, "is_decoder", False) else CAUSAL
+
+
+def load_config(name: str) -> Any:
+    with loading("language model", name):
+        return transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
 
 
 def load_language_model(name: str) -> Any:
     with loading("language model", name):
-        config = AutoConfig.from_pretrained(name, trust_remote_code=False)
-        if config.is_encoder_decoder:
-            raise GroundingError(f"'{name}' is an encoder-decoder model. Use a causal language model, such as GPT-2.")
-        return _prepared(load_pretrained(AutoModelForCausalLM, name), name)
+        return _prepared(load_pretrained(_auto_class(load_config(name)), name), name)
 
 
 def new_language_model(settings: dict[str, Any], tokenizer: Any, narrow_first_block: bool = False) -> Any:
-    tokens = {"bos_token_id": start_token(tokenizer), "eos_token_id": tokenizer.eos_token_id, "pad_token_id": None}
     name = str(settings.get("model_type"))
     with loading("language model", name):
         settings = settings | _narrow_first_block(settings) if narrow_first_block else settings
-        config = build_config(settings, vocab_size=len(tokenizer), **tokens)
-        return _prepared(AutoModelForCausalLM.from_config(config, dtype=torch.float32), name)
+        tokens = {"bos_token_id": start_token(tokenizer), "eos_token_id": end_token(tokenizer)}
+        pad = None if family_of(build_config(settings)) == CAUSAL else tokenizer.pad_token_id
+        config = build_config(settings, vocab_size=len(tokenizer), pad_token_id=pad, **tokens)
+        return _prepared(_auto_class(config).from_config(config, dtype=torch.float32), name)
+
+
+def _auto_class(config: Any) -> Any:
+    return getattr(transformers, AUTO_CLASSES[family_of(config)])
 
 
 def _narrow_first_block(settings: dict[str, Any]) -> dict[str, Any]:
@@ -65,7 +83,9 @@ def _prepared(lm: Any, name: str) -> Any:
     for module in list(lm.modules()):
         if type(getattr(module, "act", None)).__name__ == "NewGELUActivation":
             module.act = torch.nn.GELU(approximate="tanh")
-    # transformers loads BERT as a "causal" LM that reads ahead, and its scores would look superb.
+    if family_of(lm.config) != CAUSAL:
+        return lm.eval()
+    # transformers loads some encoders as "causal" LMs that read ahead, and their scores would look superb.
     with torch.no_grad():
         logits = lm.eval()(input_ids=torch.tensor([[1, 2, 3], [1, 4, 5]]), use_cache=False).logits
     if (logits[0, 0] - logits[1, 0]).abs().max() > 1e-4 * logits.abs().max():
@@ -76,18 +96,40 @@ def _prepared(lm: Any, name: str) -> Any:
 def context_window(lm: Any) -> int:
     config = lm.config.get_text_config()
     sizes = (getattr(config, key, None) for key in ("max_position_embeddings", "n_positions", "max_seq_len", "n_ctx"))
-    return next((size for size in sizes if size and size > 0), DEFAULT_WINDOW)
+    return next((size for size in sizes if size and size > 0), DEFAULT_WINDOW) - first_position(lm)
+
+
+def first_position(lm: Any) -> int:
+    """RoBERTa and its kin count positions from just after their padding token's number."""
+    table = getattr(getattr(lm.base_model, "embeddings", None), "position_embeddings", None)
+    padding = getattr(table, "padding_idx", None)
+    return 0 if padding is None else padding + 1
 
 
 def longest_maskable(lm: Any) -> int:
     """The longest text that is read exactly when it shares a row under a mask of ours; 0 if there is none."""
     config = lm.config
-    if config.model_type not in MASKABLE_ARCHITECTURES or config._attn_implementation not in ("sdpa", "eager"):
+    known = MASKABLE_ENCODERS if family_of(config) == MASKED else MASKABLE_ARCHITECTURES
+    if config.model_type not in known or config._attn_implementation not in ("sdpa", "eager"):
         return 0
     # Our mask replaces a sliding window, and long-context rotary schemes switch on with the longest sequence in a pass.
     rotary = getattr(config, "rope_parameters", None) or {}
     switch = rotary.get("original_max_position_embeddings") if rotary.get("rope_type") == "longrope" else None
     return min(filter(None, [context_window(lm), getattr(config, "sliding_window", None), switch]))
+
+
+def longest_packable(lm: Any, row_length: int) -> int:
+    """The same for texts that lie end to end, in rows of about this length."""
+    if lm.config.model_type == "gpt_neo" and lm.config._attn_implementation == "eager":
+        # It adds its own band to our mask, by columns. A row can be thrice as long as aimed at, and must fit its table.
+        third = context_window(lm) // 3
+        return third if row_length <= third else 0
+    return longest_maskable(lm)
+
+
+def routers_of(lm: Any) -> list[torch.nn.Module]:
+    """Of a mixture of experts. Each gives logits [tokens, experts], and the weights and numbers of those it chose."""
+    return [module for module in lm.modules() if type(module).__name__.endswith("TopKRouter")]
 
 
 def hidden_states(lm: Any, **inputs: Tensor) -> Tensor:

@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
-from grounding_eval.questions import Question, Task
+from grounding_eval.questions import Question, Task, answered
 
 NGRAM = 8
 _SAME_WORD = {"grey": "gray", "men": "man", "women": "woman", "children": "child", "people": "person", "feet": "foot"}
@@ -53,7 +53,7 @@ class LeakAudit:
                         self._phrases[phrase[0]].add(phrase)
                 elif question.requests:
                     # With worked examples in front, only the last paragraph is the item's own.
-                    text = "".join(question.requests[question.label])
+                    text = answered(question.requests[question.label])
                     for ngram in _ngrams(words_of(text.rpartition("\n\n")[2] if task.shots else text)):
                         self._ngrams[ngram].append(item)
         self.mentions: Counter[Item] = Counter()

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from grounding_datasets.errors import UsageError
 from grounding_datasets.sampling import stream_seed
-from grounding_eval.questions import Question, Request, Task, continuations
+from grounding_eval.questions import Question, Request, Task, answered, continuations
 
 
 def first_items(task: Task, limit: int | None) -> Task:
@@ -42,7 +42,7 @@ def with_examples(task: Task, pool: Task, shots: int, seed: int, random_labels: 
             raise UsageError(f"{task.name} has too few items in other clusters for {shots} shots. Ask for fewer.")
         labels = [rng.randrange(len(example.choices)) if random_labels else example.label for example in examples]
         lead = "".join(
-            "".join(example.requests[label]) + "\n\n" for example, label in zip(examples, labels, strict=True)
+            answered(example.requests[label]) + "\n\n" for example, label in zip(examples, labels, strict=True)
         )
         questions.append(
             replace(question, requests=_after(lead, question.requests), neutral=_after(lead, question.neutral))

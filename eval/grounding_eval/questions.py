@@ -10,6 +10,23 @@ import numpy as np
 from grounding_datasets.files import digest
 
 Request = tuple[str, str]  # context, continuation
+BLANK, SEPARATOR = "[MASK]", "[SEP]"  # A context may mark where its choice goes, and then where BERT's segments meet.
+
+
+def split_request(request: Request, separator: str | None = None) -> tuple[str, str, str]:
+    """The text before the choice, the choice, and the text after it.
+
+    Spaces at the end of the first belong to the next word, so "A: " + "x" equals "A:" + " x".
+    """
+    (before, choice), after = request, ""
+    if BLANK in before:
+        before, _, after = before.replace(f" {SEPARATOR}", f" {separator}" if separator else "").rpartition(BLANK)
+        choice = choice.lstrip()
+    return before.rstrip(), before[len(before.rstrip()) :] + choice, after
+
+
+def answered(request: Request) -> str:
+    return "".join(split_request(request))
 
 
 class Score(NamedTuple):

@@ -1,9 +1,11 @@
 """The training objectives. Each is a module of this package, of one of two kinds.
 
 - `losses(model, batch, outputs)` gives named terms: this batch's share of the step's.
-- An objective that needs the whole step's negatives has `features(model, batch, outputs)`, which gives a matrix for the
-  images and one for the text, and `compare(images, texts, pairing, ranks)`, which gives this rank's share of the terms
-  and uses no parameter.
+- An objective that needs the whole step has `features(model, batch, outputs)`, which gives two tensors, such as the
+  images' and the texts'. `compare(first, second, pairing, ranks)` gets the rows of all this rank's batches, gives its
+  share of the terms, and uses no parameter.
+
+A term with a `/` in its name is only logged.
 """
 
 import importlib
@@ -11,7 +13,8 @@ from typing import Any
 
 # Each objective's module, and the input that an arm must have for it to apply.
 OBJECTIVES = {"blind": "captions", "contrastive": "images", "caption": "images", "replay": "corpus", "siglip": "images"}
-OBJECTIVES |= {"token_contrastive": "images", "imagine": "images", "say": "lesson"}
+OBJECTIVES |= {"token_contrastive": "images", "imagine": "images", "distill": "captions", "balance": "captions"}
+OBJECTIVES |= {"say": "a later stage", "instruct": "a later stage"}
 ON_BY_DEFAULT = ("blind", "contrastive", "caption", "replay")
 
 

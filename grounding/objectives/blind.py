@@ -1,4 +1,4 @@
-"""Next-token loss on the captions with no image: what the tower must do at test time."""
+"""The loss on the captions' next or masked tokens, with no image: what the tower must do at test time."""
 
 from torch import Tensor
 

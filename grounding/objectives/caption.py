@@ -1,4 +1,4 @@
-"""Next-token loss on the captions, from states that have looked at the image."""
+"""The blind loss again, from states that have looked at the image."""
 
 from torch import Tensor
 

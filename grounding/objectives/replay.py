@@ -1,4 +1,4 @@
-"""Next-token loss on passages of plain text, so that a pretrained tower keeps what it knew."""
+"""The blind loss on passages of plain text, so that a pretrained tower keeps what it knew."""
 
 from torch import Tensor
 

@@ -12,7 +12,7 @@ from grounding.ranks import Ranks
 def features(model: JointModel, batch: Batch, outputs: Outputs) -> tuple[Tensor, Tensor]:
     """Every token but the start token."""
     assert outputs.early_states is not None
-    tokens = model.bridge.token_projection(outputs.early_states.index_select(0, batch.text.predicting + 1))
+    tokens = model.bridge.token_projection(outputs.early_states.index_select(0, batch.text.later))
     return model.image_features(outputs.image_tokens) * model.logit_scale, F.normalize(tokens.float(), dim=-1)
 
 

@@ -36,7 +36,7 @@ class Appendix:
 
 def gather(study: Path) -> tuple[dict[str, Any], Appendix]:
     config, inputs = read_run_config(study), read_inputs(study)
-    folders, seeds = _finished_runs(study, config)
+    folders, seeds = finished_runs(study, config)
     scores = {arm: [read_scores(run) for run in runs] for arm, runs in folders.items()}
     records = {
         arm: [read_trained(run) | {"metrics": read_metrics(run)} for run in runs] for arm, runs in folders.items()
@@ -71,7 +71,7 @@ def gather(study: Path) -> tuple[dict[str, Any], Appendix]:
     return contents, Appendix(items, curves, inputs["examples"], without_secrets(config.to_yaml()))
 
 
-def _finished_runs(study: Path, config: Config) -> tuple[dict[str, list[Path]], list[int]]:
+def finished_runs(study: Path, config: Config) -> tuple[dict[str, list[Path]], list[int]]:
     """Only seeds that every arm has finished, so that the runs stay paired."""
 
     def path(arm: str, seed: int) -> Path:

@@ -1,12 +1,16 @@
 """The report's figures, as SVG and PDF."""
 
 import warnings
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from itertools import cycle
 from pathlib import Path
 from typing import Any
 
 import matplotlib
 import numpy as np
 from matplotlib.figure import Figure
+from matplotlib.transforms import offset_copy
 
 from grounding.reporting.wording import Report, by_part, part_name
 from grounding_datasets.files import atomic
@@ -31,6 +35,10 @@ _CURVES = {
     "siglip": "SigLIP loss",
     "token_contrastive": "token-level contrastive loss",
     "say": "loss on the teacher's labels",
+    "distill": "divergence from the teacher LM",
+    "instruct": "loss on the answers",
+    "balance": "load-balancing loss",
+    "experts/busiest": "share of the busiest expert",
     "validation_no_image": "validation loss, no image",
     "validation_text_to_image_r1": "validation R@1, text to image",
     "validation_image_to_text_r1": "validation R@1, image to text",
@@ -43,30 +51,94 @@ Curves = dict[str, list[list[dict[str, float]]]]
 
 def draw_all(report: Report, curves: Curves, folder: Path) -> dict[str, bytes]:
     """Writes each figure in both formats, and returns the SVGs."""
-    spare = iter(_SPARE_COLORS * len(report["arms"]))
-    colors = {arm: _COLORS.get(arm) or next(spare) for arm in report["arms"]}
-    drawn = {}
-    with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph .* missing")
+    colors = _colors(report["arms"])
+    with _style():
         figures = {
             "contrasts": _forest(report, colors),
             "seeds": _seeds(report, colors),
             "curves": _curves(curves, colors),
         }
-        for name, figure in figures.items():
-            if figure is None:
-                continue
-            for suffix, date in (("svg", "Date"), ("pdf", "CreationDate")):
-                with atomic(folder / f"{name}.{suffix}") as scratch:
-                    figure.savefig(scratch, format=suffix, metadata={date: None})
-            drawn[name] = (folder / f"{name}.svg").read_bytes()
-    return drawn
+        return {name: _save(figure, folder, name) for name, figure in figures.items() if figure}
+
+
+def draw_sweep(report: Report, folder: Path) -> dict[str, bytes]:
+    points = report["points"]
+    x = [point["values"][report["key"]] for point in points]
+    numeric = all(type(value) in (int, float) for value in x)
+    x = np.array(x if numeric else range(len(x)), float)  # type: ignore[assignment]
+    rows = [(place, row) for place, point in zip(x, points, strict=True) for row in point["contrasts"]]
+    in_points = rows[0][1]["metric"] == "acc"
+    with _style():
+        figure = Figure((_WIDTH, 3.6), layout="constrained")
+        axes = figure.add_subplot(xlabel=_label(report["key"]), ylabel="points" if in_points else "nats per byte")
+        axes.set_title(f"{_label(report['part'])}, with 95% intervals", loc="left", fontsize=9)
+        if numeric and min(x) > 0 and max(x) >= 8 * min(x):
+            axes.set_xscale("log")
+        axes.set_xticks(x, [_label(point["label"]) for point in points])
+        axes.minorticks_off()
+        axes.axhline(0, color="black", linewidth=0.8)
+        for number, (control, color) in enumerate(_colors([row["control"] for _, row in rows]).items()):
+            own = sorted(((place, row) for place, row in rows if row["control"] == control), key=lambda pair: pair[0])
+            places, series = zip(*own, strict=True)
+            delta, low, high = _bounds(series, 100 if in_points else 1)
+            aside = offset_copy(axes.transData, figure, 4 * number, 0, "points")
+            axes.update_datalim([*zip(places, low, strict=True), *zip(places, high, strict=True)])
+            axes.update_datalim(list(zip(places, delta, strict=True)))
+            style: Any = {"color": color, "transform": aside, "fmt": "o-" if numeric else "o"}
+            axes.errorbar(places, delta, (delta - low, high - delta), label=f"{report['arm']} - {control}", **style)
+        axes.autoscale_view()
+        axes.legend()
+        return {"sweep": _save(figure, folder, "sweep")}
+
+
+def draw_ablation(result: Report, folder: Path) -> None:
+    rows = [row for row in result["ablations"] if row["subset"] == result["subset"]]
+    with _style():
+        label = f"{_label(part_name(result))}: gain over {result['control']} (points)"
+        figure, axes = _rows([row["ablation"] for row in rows], 1, label)
+        y, (delta, low, high) = np.arange(len(rows)), _bounds([row["gain"] for row in rows])
+        axes.barh(y, delta, 0.6, color="#9ecae1", label="mean")
+        axes.hlines(y, low, high, color="black", linewidth=1, label="95% interval")
+        seeds = [(100 * gain, place + 0.2) for place, row in enumerate(rows) for gain in row["gain_by_seed"]]
+        axes.scatter(*zip(*seeds, strict=True), 8, color=_COLORS["grounded"], label="a seed", zorder=3)
+        axes.axvline(0, color="black", linewidth=0.8)
+        axes.axvline(delta[0], color="#999999", linewidth=0.8, linestyle="dotted")
+        _legend(axes)
+        _save(figure, folder, "ablation")
+
+
+def _colors(arms: Iterable[str]) -> dict[str, str]:
+    spare = cycle(_SPARE_COLORS)
+    return {arm: _COLORS.get(arm) or next(spare) for arm in dict.fromkeys(arms)}
+
+
+@contextmanager
+def _style() -> Iterator[None]:
+    with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")
+        yield
+
+
+def _save(figure: Figure, folder: Path, name: str) -> bytes:
+    for suffix, date in (("svg", "Date"), ("pdf", "CreationDate")):
+        with atomic(folder / f"{name}.{suffix}") as scratch:
+            figure.savefig(scratch, format=suffix, metadata={date: None})
+    return (folder / f"{name}.svg").read_bytes()
+
+
+def _label(text: str) -> str:
+    text = "".join(filter(str.isprintable, text))
+    return text if len(text) <= _LONGEST_LABEL else f"{text[:20]}...{text[-21:]}"
+
+
+def _bounds(contrasts: Sequence[dict[str, Any]], scale: float = 100) -> np.ndarray:
+    """[3, contrasts]: each difference and the ends of its interval."""
+    return scale * np.array([[row[key] for row in contrasts] for key in ("delta", "low", "high")], float)
 
 
 def _rows(labels: list[str], marks_per_row: int, x_label: str) -> tuple[Figure, Any]:
     """Axes with a labeled band for each row. Margins are fixed: automatic layout would draw everything twice."""
-    labels = ["".join(filter(str.isprintable, label)) for label in labels]
-    labels = [label if len(label) <= _LONGEST_LABEL else f"{label[:20]}...{label[-21:]}" for label in labels]
+    labels = list(map(_label, labels))
     height = 1.1 + len(labels) * max(0.24, 0.11 * marks_per_row)
     figure = Figure((_WIDTH, height))
     left = (0.2 + 0.072 * max(map(len, labels))) / _WIDTH
@@ -103,7 +175,7 @@ def _forest(report: Report, colors: dict[str, str]) -> Figure | None:
     axes.axvline(0, color="black", linewidth=0.8)
     for number, series in enumerate(zip(*parts, strict=True)):
         y, color = np.arange(len(series)) + _offset(number, len(parts[0])), colors[series[0]["control"]]
-        delta, low, high = (100 * np.array([row[key] for row in series], float) for key in ("delta", "low", "high"))
+        delta, low, high = _bounds(series)
         axes.hlines(y, low, high, color=color, label=f"{series[0]['arm']} - {series[0]['control']}")
         faces = [color if row["verdict"] in ("helps", "hurts") else "white" for row in series]
         axes.scatter(delta, y, 18, facecolors=faces, edgecolors=color, zorder=3)

@@ -3,9 +3,10 @@
 import csv
 import io
 import re
+from collections.abc import Iterable
 from typing import Any
 
-from grounding.reporting.wording import Report, Table, all_tables, contrasts_table, scores_table
+from grounding.reporting.wording import Report, Table
 
 _LATEX = {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "|": r"\textbar{}"}
 _LATEX |= {"<": r"\textless{}", ">": r"\textgreater{}", "[": "{[}", "]": "{]}", "*": "{*}"}
@@ -24,11 +25,10 @@ def markdown_table(table: Table) -> str:
     return f"## {table.title}\n\n" + "".join(f"| {' | '.join(row)} |\n" for row in (header, rule, *rows))
 
 
-def markdown(report: Report) -> str:
+def markdown(report: Report, figure: str, tables: Iterable[Table]) -> str:
     opening = [f"{_markdown_text(text)}\n" for text in (report["answer"], *report["notes"])]
-    figure = "![Paired differences](figures/contrasts.svg)\n"
-    tables = map(markdown_table, all_tables(report).values())
-    return "\n".join(["# Did seeing images help?\n", *opening, figure, *tables])
+    image = f"![Paired differences](figures/{figure}.svg)\n"
+    return "\n".join(["# Did seeing images help?\n", *opening, image, *map(markdown_table, tables)])
 
 
 def _latex_text(text: str) -> str:
@@ -43,8 +43,7 @@ def _latex_table(table: Table) -> str:
     return "\n".join([*start, *body, r"\end{tabular}", r"\end{table}", ""])
 
 
-def latex(report: Report) -> str:
-    tables = scores_table(report), contrasts_table(report, brief=True)
+def latex(tables: Iterable[Table]) -> str:
     return "\n".join(["% Needs the booktabs package.", *map(_latex_table, tables)])
 
 
@@ -56,8 +55,9 @@ def csv_text(rows: list[dict[str, Any]]) -> str:
         return f"'{value}" if isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@")) else value
 
     def flat(row: dict[str, Any]) -> dict[str, Any]:
-        nested = {f"logprob_{key}": value for key, value in (row.get("logprob") or {}).items()}
-        return {key: cell(value) for key, value in (row | nested).items() if key != "logprob"}
+        groups = {name: own or {} for name, own in row.items() if isinstance(own, dict) or name == "logprob"}
+        nested = {f"{name}_{key}": value for name, own in groups.items() for key, value in own.items()}
+        return {key: cell(value) for key, value in (row | nested).items() if key not in groups}
 
     cells, text = [flat(row) for row in rows], io.StringIO()
     writer = csv.DictWriter(text, list(dict.fromkeys(key for row in cells for key in row)))

@@ -39,7 +39,7 @@ def part_name(row: dict[str, Any]) -> str:
 
 def answer(analysis: Report, config: Config) -> dict[str, str]:
     """The study's answer: the last arm that has controls, on the primary task."""
-    arm = [name for name, settings in config.arms.items() if settings.controls][-1]
+    arm = config.main_arm
     where = analysis["primary"], config.verdict.subset, arm
 
     def matching(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
@@ -56,6 +56,9 @@ def answer(analysis: Report, config: Config) -> dict[str, str]:
         "no effect": f"Seeing images made no difference larger than {100 * analysis['margin']:g} points on {task}.",
         "inconclusive": f"This study cannot tell whether seeing images helps on {task}.",
     }[verdict]
+    if config.arms[arm].images != "matched":
+        opening = opening.replace("seeing images", f"the {arm} arm's training")
+        opening = opening.replace("Seeing images", f"The {arm} arm's training")
     metric = score["metric"]
     unit, difference_unit = ("%", "points") if metric == "acc" else (" nats per byte", "nats per byte")
     against = " and ".join(f"{interval(row, metric)} against {row['control']}" for row in contrasts)
@@ -186,6 +189,26 @@ def provenance_table(report: Report) -> Table:
         for name, split in report["data"].items()
     ]
     return Table("Versions and data", ["what", "value"], rows, 2)
+
+
+def sweep_table(report: Report) -> Table:
+    rows = []
+    for point in report["points"]:
+        score = next(row for row in point["scores"] if row["arm"] == report["arm"])
+        against = [f"{interval(row, row['metric'])} {row['control']}" for row in point["contrasts"]]
+        rows.append([point["label"], level(score["mean"], score["metric"]), "; ".join(against), point["verdict"]])
+    header = [report["key"], report["arm"], "against each control [95% interval]", "verdict"]
+    return Table(f"The effect on {report['part']}", header, rows)
+
+
+def ablation_table(result: Report) -> Table:
+    rows = [
+        [row["ablation"], level(row["mean"]), interval(row["gain"], "acc"), interval(row["change"], "acc")]
+        for row in result["ablations"]
+        if row["subset"] == result["subset"]
+    ]
+    header = ["ablation", "accuracy", f"gain over {result['control']}", "change from the intact arm"]
+    return Table(f"{result['arm']} on {part_name(result)} (%, 95% intervals)", header, rows)
 
 
 def all_tables(report: Report) -> dict[str, Table]:

@@ -11,7 +11,8 @@ from scipy.sparse import csc_array, eye_array
 from scipy.sparse.linalg import splu
 from torch import Tensor
 
-from grounding.batches import Answers, Batch, Step, TextBatch, target_count
+from grounding.batches import Answers, Batch, Step, TextBatch
+from grounding.exercises import target_count
 from grounding.feeding import Feeder, share
 from grounding.model import JointModel
 from grounding.ranks import shaped_like, whole
@@ -83,12 +84,12 @@ class SentenceFeeder:
         step = Step(
             pairs=size,
             tokens=target_count(passages),
-            digest=digest(passages) if passages else "",
+            digest=digest([passage.inputs for passage in passages]) if passages else "",
             sentences=digest(texts),
         )
         for part, parts in feeder.own_parts():
             own = share(size, part, parts)
-            batch = Batch(TextBatch.of(texts[own] or [[0]], feeder.packing, feeder.put), torch.empty(0), None)
+            batch = Batch(TextBatch.to_read(texts[own] or [[0]], feeder.packing, feeder.put), torch.empty(0), None)
             if texts:
                 allowed = self.allowed[properties[own]]
                 chances = self.labels[nouns[own]] * allowed

@@ -156,4 +156,4 @@ class Teacher:
     def _text(self, texts: list[str]) -> TextBatch:
         tokens = encode_captions(self.tokenizer, texts, self.config.data.max_caption_tokens)
         put = partial(torch.as_tensor, device=self.model.text.device)
-        return TextBatch.of(tokens, Packing.of(self.model.text), put)
+        return TextBatch.to_read(tokens, Packing.of(self.model.text), put)

@@ -108,6 +108,8 @@ class Model:
                 f"{self.name} cannot write captions. Use a run that was trained with the caption loss."
             )
         model, tokenizer, config = self._run
+        if not Packing.of(model.text).causal:
+            raise GroundingError(f"{self.name} has a masked text tower, which cannot write. Use a causal run.")
         for number, (read, pixels) in enumerate(self._pixels(photos, skipped)):
             with autocast(self.device, self._dtype):
                 captions = write_captions(model, tokenizer, pixels, decoding, config.data.max_caption_tokens, number)
@@ -135,7 +137,7 @@ class Model:
 
         def embed_texts(texts: list[str]) -> Tensor:
             tokens = encode_captions(tokenizer, texts, config.data.max_caption_tokens)
-            batches = (TextBatch.of(part, Packing.of(model.text), put) for part in chunks(tokens, 128))
+            batches = (TextBatch.to_read(part, Packing.of(model.text), put) for part in chunks(tokens, 128))
             return model.embedding(torch.cat([model.text_features(text) for text in batches]), is_text=True)
 
         return embedders.Embedder(

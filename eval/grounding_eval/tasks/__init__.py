@@ -29,9 +29,9 @@ def catalog() -> dict[str, Any]:
 
 
 def groups() -> dict[str, list[str]]:
-    members: dict[str, list[str]] = {"all": list(catalog()["tasks"]), "world": list(WORLD_TASKS)}
+    members: dict[str, list[str]] = {"world": list(WORLD_TASKS)}
     for name, entry in catalog()["tasks"].items():
-        for group in entry["groups"]:
+        for group in entry["groups"] and ["all", *entry["groups"]]:
             members.setdefault(group, []).append(name)
     return members
 

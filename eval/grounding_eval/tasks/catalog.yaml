@@ -101,6 +101,29 @@ tasks:
     source: github.com/lovhag/measure-visual-commonsense-knowledge
     license: see the source
     citation: Norlund et al. 2021
+  memory_colors_cloze:  # the 13 published templates, for masked models
+    groups: []
+    items: 109
+    reader: probes.memory_colors
+    files: [memory_colors/memory_colors.jsonl]
+    options:
+      prompts:
+        - "Q: What is the color of {described}? A: It is [MASK]."
+        - "Q: What is the color of {described}? [SEP] A: It is [MASK]."
+        - "Q: What is the colour of {described}? A: It is [MASK]."
+        - "What is the color of {described}? [MASK]."
+        - "What is the color of {described}? [SEP] [MASK]."
+        - "What is the colour of {described}? [MASK]."
+        - "The color of {described} is [MASK]."
+        - "The usual color of {described} is [MASK]."
+        - "{described} usually has the color of [MASK]."
+        - "What is the usual color of {described}? [MASK]."
+        - "What is the usual color of {described}? [SEP] [MASK]."
+        - "What is the typical color of {described}? [MASK]."
+        - "What is the typical color of {described}? [SEP] [MASK]."
+    source: github.com/lovhag/measure-visual-commonsense-knowledge
+    license: see the source
+    citation: Norlund et al. 2021
   coda:
     groups: [visual]
     items: 521

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from grounding_datasets.errors import GroundingError
-from grounding_datasets.tables import Row, read_rows
+from grounding_datasets.tables import Row, plain_text, read_rows
 from grounding_eval.questions import Question, Task, continuations
 
 COLUMNS = ("context", "choices", "label")
@@ -33,18 +33,12 @@ def _question(number: int, row: Row) -> Question:
         raise ValueError(f"'{missing[0]}' is missing; each row needs context, choices and label")
     if not isinstance(row.cells["context"], str):
         raise ValueError("the context is not text; put it in quotes")
-    context, choices = _plain(row.cells["context"]), _choices(row.cells["choices"])
-    (context + "".join(choices)).encode()  # Raises for half of an emoji, which no tokenizer accepts.
+    context, choices = plain_text(row.cells["context"]), _choices(row.cells["choices"])
     label = re.fullmatch(r"\s*(\d+)(?:[.,]0*)?\s*", str(row.cells["label"]))
     if not label or int(label[1]) >= len(choices):
         raise ValueError(f"the label is {row.cells['label']!r}; write a number from 0 to {len(choices) - 1}")
-    cluster = "" if row.cells.get("cluster") is None else _plain(str(row.cells["cluster"])).casefold()
+    cluster = "" if row.cells.get("cluster") is None else plain_text(str(row.cells["cluster"])).casefold()
     return Question(str(number), cluster or f"item {number}", choices, continuations(context, choices), int(label[1]))
-
-
-def _plain(text: str) -> str:
-    """Without the invisible marks that pasting leaves: they would change the tokens, and so the score."""
-    return text.replace("\N{NO-BREAK SPACE}", " ").replace("\0", "").strip()
 
 
 def _choices(cell: Any) -> tuple[str, ...]:
@@ -55,7 +49,7 @@ def _choices(cell: Any) -> tuple[str, ...]:
         raise ValueError(f"there must be at least two choices; {form}")
     if any(type(choice) not in (str, int, float) or not str(choice).strip() for choice in cell):
         raise ValueError(f"a choice is empty or is not text; {form}")
-    choices = tuple(_plain(str(choice)) for choice in cell)
+    choices = tuple(plain_text(str(choice)) for choice in cell)
     if len(set(choices)) < len(choices):
         raise ValueError("two choices are the same; remove one")
     return choices

@@ -1,0 +1,128 @@
+"""Scores under a causal LM. Requests are merged into prefix trees where the architecture allows."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from grounding_datasets.progress import bar, chunks
+from grounding_encoders.text import longest_maskable, read_and_predict
+from grounding_encoders.tokenization import adds_start, start_token
+from grounding_eval.questions import Request, Score
+from grounding_eval.scoring.base import (
+    REQUESTS_AT_ONCE,
+    BaseScorer,
+    Parts,
+    Result,
+    joined,
+    require_tokens,
+    sum_logprobs,
+)
+from grounding_eval.scoring.prefix_tree import Tokens, Tree, grow_trees
+
+TREE_SIZE = 384  # Larger trees feed the matrix products better, and pay for it in attention.
+
+
+class Window(NamedTuple):
+    """What the model reads, and the tokens that its last positions should predict."""
+
+    inputs: Tokens
+    targets: Tokens
+
+
+Readers = dict[Tokens, list[Window]]  # the windows that have the same inputs
+
+
+class CausalScorer(BaseScorer):
+    @cached_property
+    def tree_limit(self) -> int:
+        return 0 if self.plain else longest_maskable(self.lm)
+
+    def settings(self) -> dict[str, Any]:
+        path = {"path": "prefix tree"} if self.tree_limit else {}
+        return {"adds_start_token": adds_start(self.tokenizer)} | super().settings() | path
+
+    def _score(self, requests: list[Parts]) -> Iterator[Score]:
+        texts = [(before, choice + after) for before, choice, after in requests]
+        pairs = [pair for chunk in chunks(texts, REQUESTS_AT_ONCE) for pair in self._encode(chunk)]
+        windows = [self._windows(*pair) for pair in pairs]
+        results = self._score_windows({window for parts in windows for window in parts})
+        for (text, _), (context, continuation), parts in zip(texts, pairs, windows, strict=True):
+            truncated = bool(text) and len(context) + len(continuation) > self.window + 1
+            yield joined([results[window] for window in parts], truncated)
+
+    def _encode(self, requests: list[Request]) -> Iterator[tuple[Tokens, Tokens]]:
+        start, always_starts = start_token(self.tokenizer), adds_start(self.tokenizer)
+        texts = list(dict.fromkeys(context for context, _ in requests))
+        contexts = dict(zip(texts, self._tokens(texts), strict=True))
+        for (text, rest), whole in zip(requests, self._tokens([text + rest for text, rest in requests]), strict=True):
+            context = contexts[text]
+            # If a token spans the join, the continuation is spelled apart, so that all choices share one context.
+            continuation = whole[len(context) :] if whole[: len(context)] == context else self._tokens([rest])[0]
+            require_tokens(continuation, text, rest)
+            if (always_starts or not context) and context[:1] != (start,):
+                context = (start, *context)
+            yield context, continuation
+
+    def _windows(self, context: Tokens, continuation: Tokens) -> list[Window]:
+        """A long context is cut on the left. A long continuation is scored a window at a time."""
+        tokens, windows = context + continuation, []
+        for first in range(len(context), len(tokens), self.window):
+            end = min(first + self.window, len(tokens))
+            windows.append(Window(tokens[max(0, end - 1 - self.window) : end - 1], tokens[first:end]))
+        return windows
+
+    def _score_windows(self, windows: set[Window]) -> dict[Window, Result]:
+        by_inputs: Readers = defaultdict(list)
+        for window in sorted(windows):
+            by_inputs[window.inputs].append(window)
+        fitting = [inputs for inputs in by_inputs if len(inputs) <= self.tree_limit]
+        trees = list(grow_trees(fitting, TREE_SIZE, self.window))
+        others = [inputs for inputs in by_inputs if len(inputs) > self.tree_limit]
+        results: dict[Window, Result] = {}
+        with bar("Scoring", total=sum(map(len, trees)) + sum(map(len, others)), unit=" tokens") as progress:
+            for batch in self._passes(trees):
+                results |= self._tree_pass(batch, by_inputs)
+                progress.update(sum(map(len, batch)))
+            for alike in self._equal_lengths(others):
+                results |= self._whole_pass(alike, by_inputs)
+                progress.update(sum(map(len, alike)))
+        return results
+
+    def _passes(self, trees: list[Tree]) -> Iterator[list[Tree]]:
+        """Trees of like size share a pass where the device has room."""
+        trees = sorted(trees, key=len)
+        while trees:
+            count = min(len(trees), max(1, self.tokens_per_pass // len(trees[-1])))
+            yield [trees.pop() for _ in range(count)]
+
+    def _tree_pass(self, trees: list[Tree], by_inputs: Readers) -> dict[Window, Result]:
+        size, device = len(trees[0]), self.lm.device
+        inputs = {"input_ids": torch.tensor([tree.tokens + [0] * (size - len(tree)) for tree in trees], device=device)}
+        if not all(tree.is_chain for tree in trees):
+            visible = torch.from_numpy(np.stack([tree.visibility(size) for tree in trees])).to(device)
+            inputs["attention_mask"] = torch.where(visible, 0.0, torch.finfo(torch.float32).min).unsqueeze(1)
+            depths = [tree.depths + [0] * (size - len(tree)) for tree in trees]
+            inputs["position_ids"] = torch.tensor(depths, device=device)
+        windows, nodes = [], []
+        for row, tree in enumerate(trees):
+            for sequence, path in tree.paths.items():
+                for window in by_inputs[sequence]:
+                    windows.append(window)
+                    nodes += [row * size + node for node in path[-len(window.targets) :]]
+        needed, places = torch.tensor(nodes, device=device).unique(return_inverse=True)
+        _, logits = read_and_predict(self.lm, (needed // size, needed % size), **inputs)
+        return dict(zip(windows, sum_logprobs(logits, places, [window.targets for window in windows]), strict=True))
+
+    def _whole_pass(self, batch: list[Tokens], by_inputs: Readers) -> dict[Window, Result]:
+        logits = self.lm(input_ids=torch.tensor(batch, device=self.lm.device), use_cache=False).logits
+        results: dict[Window, Result] = {}
+        for inputs, own in zip(batch, logits, strict=True):
+            answers = [window.targets for window in by_inputs[inputs]]
+            longest = max(map(len, answers))
+            places = [place for answer in answers for place in range(longest - len(answer), longest)]
+            results.update(zip(by_inputs[inputs], sum_logprobs(own[-longest:], places, answers), strict=True))
+        return results
