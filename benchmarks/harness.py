@@ -51,6 +51,9 @@ class Harness:
         from lm_eval.models.huggingface import HFLM
 
         self.lm = HFLM(model, dtype="float32", device=device)
+        if self.lm.backend == "seq2seq":
+            # Under transformers 5 the harness ties FLAN-T5's output layer to its embeddings, and it then scores chance.
+            self.lm._model = self.lm.AUTO_MODEL_CLASS.from_pretrained(model, dtype="float32").to(device).eval()
         self.folder = tempfile.TemporaryDirectory()
 
     def load(self, task: str, limit: int | None) -> dict:

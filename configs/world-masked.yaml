@@ -14,7 +14,7 @@ model:
       initializer_range: 0.05
       hidden_dropout_prob: 0.0
       attention_probs_dropout_prob: 0.0
-    mask_share: 0.3  # Captions of five words leave little to predict.
+    mask_share: 0.5  # Captions of five words leave little to predict.
 
 train:
-  steps: 800
+  steps: 600

@@ -110,6 +110,14 @@ def test_a_masked_model_cuts_a_long_context_on_the_left(tmp_path):
     assert long.logprob == pytest.approx(fitting.logprob)
 
 
+def test_a_model_of_whole_sentences_gets_one_period(tmp_path):
+    lm, tokenizer = load(tmp_path, "bert")
+    asked = [("the", " red"), ("the [MASK].", " red")]
+    bare, dotted = logprobs(scorer_for(lm, tokenizer), asked)
+    tokenizer.sep_token = tokenizer.eos_token
+    assert logprobs(scorer_for(lm, tokenizer), asked) == [dotted, dotted] and bare != dotted
+
+
 def test_a_causal_model_reads_a_blank_filled_in(tmp_path):
     scorer = scorer_for(*load(tmp_path))
     assert logprobs(scorer, [("the? [SEP] is [MASK].", " red")]) == logprobs(scorer, [("the? is", " red.")])

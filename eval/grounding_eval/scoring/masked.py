@@ -39,13 +39,24 @@ class MaskedScorer(BaseScorer):
         return self.tokenizer.sep_token
 
     @cached_property
+    def _period(self) -> str:
+        """BERT and its kin have read whole sentences. With no period, BERT's score on Memory Colors falls by half.
+
+        A tower whose tokenizer was trained on a study's captions, and so has no separator, may know no periods.
+        """
+        return "." if self.separator else ""
+
+    def settings(self) -> dict[str, Any]:
+        return super().settings() | {"adds_period": bool(self._period)}
+
+    @cached_property
     def _special(self) -> tuple[int, int, int]:
         return start_token(self.tokenizer), mask_token(self.tokenizer), end_token(self.tokenizer)
 
     def _score(self, requests: list[Parts]) -> Iterator[Score]:
         with bar("Scoring", total=len(requests), unit=" choices") as progress:
             for chunk in chunks(requests, REQUESTS_AT_ONCE // 4):
-                texts = ["".join(parts) for parts in chunk]
+                texts = [text + self._period * text[-1:].isalnum() for text in map("".join, chunk)]
                 encodings = self.tokenizer(texts, add_special_tokens=False).encodings
                 blanks = [list(self._blanks(*each)) for each in zip(chunk, encodings, strict=True)]
                 results = self._fill({blank for own in blanks for blank in own})
