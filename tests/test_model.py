@@ -18,7 +18,7 @@ from grounding.ranks import Ranks
 from grounding_encoders import layers, output_layer
 from grounding_encoders.hubs import HubCorrection
 from grounding_encoders.text import MASKABLE_ARCHITECTURES, load_language_model
-from grounding_encoders.tokenization import encode_captions, load_tokenizer
+from grounding_encoders.tokenization import encode_captions, first_words_whole, load_tokenizer
 from grounding_encoders.vision import build_vision_tower
 from helpers import tiny_model, tiny_vision_tower
 
@@ -171,6 +171,10 @@ def test_the_logit_scale_is_clamped(model):
     model.bridge.log_logit_scale.data.fill_(math.log(500))
     model.clamp_logit_scale()
     assert model.logit_scale.item() == pytest.approx(100)
+
+
+def test_a_querys_first_word_is_spelled_as_inside_a_sentence(tokenizer):
+    assert first_words_whole(tokenizer, ["apple", "the apple", "Apple", ""]) == [" apple", "the apple", "Apple", ""]
 
 
 def test_a_caption_that_spells_the_end_token_stays_text(tokenizer):

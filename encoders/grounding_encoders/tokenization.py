@@ -71,6 +71,14 @@ def encode_plain(tokenizer: Any, texts: list[str]) -> list[list[int]]:
     return tokenizer(texts, **options)["input_ids"]
 
 
+def first_words_whole(tokenizer: Any, texts: list[str]) -> list[str]:
+    """GPT-2 spells a query's "snow" as "s" and "now", and only " snow" as the word that a bag of words has learned."""
+    bare, spaced = (encode_plain(tokenizer, [space + text for text in texts]) for space in ("", " "))
+    return [
+        " " * (text[:1].islower() and len(b) < len(a)) + text for text, a, b in zip(texts, bare, spaced, strict=True)
+    ]
+
+
 def encode_captions(tokenizer: Any, captions: list[str], max_tokens: int) -> list[list[int]]:
     """Start token, caption, end token: `max_tokens` at most."""
     start, end = start_token(tokenizer), end_token(tokenizer)

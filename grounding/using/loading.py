@@ -23,7 +23,7 @@ from grounding_datasets.progress import bar, chunks
 from grounding_encoders import embedders
 from grounding_encoders.hardware import autocast, choose_device, choose_dtype, tune_for_inference
 from grounding_encoders.hub import weights_digest
-from grounding_encoders.tokenization import encode_captions
+from grounding_encoders.tokenization import encode_captions, first_words_whole
 from grounding_eval.retrieval import unit_length
 
 ImageLike = StrPath | Image.Image
@@ -136,6 +136,7 @@ class Model:
         put, size = partial(torch.as_tensor, device=self.device), model.vision.image_size  # type: ignore[union-attr]
 
         def embed_texts(texts: list[str]) -> Tensor:
+            texts = first_words_whole(tokenizer, texts) if config.model.word_projection.hidden else texts
             tokens = encode_captions(tokenizer, texts, config.data.max_caption_tokens)
             batches = (TextBatch.to_read(part, Packing.of(model.text), put) for part in chunks(tokens, 128))
             return model.embedding(torch.cat([model.text_features(text) for text in batches]), is_text=True)
