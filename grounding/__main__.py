@@ -1,3 +1,3 @@
-from grounding.cli import main
+from grounding.cli import program
 
-main()
+program()

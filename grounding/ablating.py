@@ -25,7 +25,7 @@ from grounding_datasets.progress import bar
 from grounding_encoders import switching
 from grounding_encoders.layers import blocks_of
 from grounding_encoders.tokenization import encode_plain
-from grounding_eval.grading import grade
+from grounding_eval.grading import answer_rows
 from grounding_eval.questions import Task
 from grounding_eval.scores import Scores, read_scores
 from grounding_eval.scoring.base import BaseScorer
@@ -93,7 +93,9 @@ def _stored_task(config: Config, run: Scores, name: str | None) -> Task:
     task = next((task for task in tasks if task.name == name), None)
     if task is None or task.digest != run.summary["tasks"][name]["digest"]:
         raise GroundingError(f"The task {name} has changed since {run.folder} was scored. Restore its file.")
-    return task
+    return replace(
+        task, questions=[replace(question, neutral=()) for question in task.questions]
+    )  # Only `acc` is used.
 
 
 def _ablations(
@@ -121,7 +123,7 @@ def _object_tokens(task: Task, tokenizer: Any) -> list[int]:
 
 def _rescored(run: Scores, task: Task, scorer: BaseScorer) -> Scores:
     """The stored rows, which know their subsets, with new answers."""
-    correct = {(row["item"], row["prompt"]): row["correct"] for row in grade(task, scorer)[0]}
+    correct = {(row["item"], row["prompt"]): row["correct"] for row in answer_rows(task, scorer)}
     rows = run.tasks[task.name]
     answers = [correct[key] for key in zip(rows["item"].to_pylist(), rows["prompt"].to_pylist(), strict=True)]
     return replace(run, tasks={task.name: rows.drop_columns("correct").append_column("correct", pa.array(answers))})

@@ -1,5 +1,6 @@
 """The command line. Each command is a thin call of a public function, imported only when it runs."""
 
+import gc
 import io
 import json
 import logging
@@ -15,7 +16,7 @@ from typer import Argument, Option
 import grounding
 from grounding_datasets.errors import GroundingError, UsageError
 from grounding_datasets.files import log_to_stderr
-from grounding_datasets.progress import launched_rank
+from grounding_datasets.progress import collect_garbage_rarely, launched_rank
 
 app = typer.Typer(
     help="Does seeing images make a language model better at text-only physical commonsense?",
@@ -319,3 +320,12 @@ def main(arguments: list[str] | None = None) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # Not every terminal can show every caption.
     app(_repeat_list_options(sys.argv[1:] if arguments is None else arguments), prog_name="grounding")
+
+
+def program() -> None:
+    """`main`, in a process of its own."""
+    collect_garbage_rarely()
+    try:
+        main()
+    finally:
+        gc.freeze()  # Otherwise Python searches all of torch's objects for cycles as it exits.

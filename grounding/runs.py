@@ -1,5 +1,6 @@
 """One run from start to finish: train, save, measure. Called again, it goes on from where it stopped."""
 
+import gc
 from contextlib import nullcontext
 from dataclasses import asdict
 from pathlib import Path
@@ -41,6 +42,7 @@ def execute_run(
                 execute_run(teacher, prepared, folder / TEACHER, ranks, device)
                 ranks.largest(0)  # All read what the leader saved.
             _train_and_save(config, prepared, folder, ranks, choose_device(device))
+            gc.collect()  # Hooks tie a model into cycles, which would hold its memory through the next runs.
         if not ranks.leads:
             return
         (folder / CHECKPOINT).unlink(missing_ok=True)

@@ -1,5 +1,6 @@
 """Long loops: progress bars on standard error, and spreading work over cores."""
 
+import gc
 import logging
 import os
 import sys
@@ -35,6 +36,11 @@ def core_count() -> int:
     return joblib.cpu_count()  # Unlike os.cpu_count, it respects affinity and container quotas.
 
 
+def collect_garbage_rarely() -> None:
+    """For our own processes. At Python's usual rate, a fifth of the time to import torch goes to looking for cycles."""
+    gc.set_threshold(100_000)
+
+
 def launched_rank() -> tuple[int, int]:
     """This process's number among those that torchrun started, and their count."""
     return (int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])) if "LOCAL_RANK" in os.environ else (0, 1)
@@ -59,6 +65,7 @@ def _in_worker(function: Callable[..., T], job: tuple[Any, ...], parent: int, fo
         os.chdir(folder)
         os.environ.update(env)
         _exit_with_parent()
+        collect_garbage_rarely()
     return function(*job)
 
 

@@ -15,21 +15,27 @@ Row = dict[str, Any]
 
 
 def grade(task: Task, scorer: Scorer) -> tuple[list[Row], dict[str, Any]]:
-    rows = [_identity(task, question) for question in task.questions]
     if task.kind == "similarity":
+        rows = [_identity(task, question) for question in task.questions]
         summary = _grade_similarity(task, cast(LanguageModel, scorer), rows)
     else:
-        requests = [request for question in task.questions for request in question.requests + question.neutral]
-        scores = iter(scorer.score(requests))
-        for question, row in zip(task.questions, rows, strict=True):
-            own, neutral = ([next(scores) for _ in part] for part in (question.requests, question.neutral))
-            row |= {"logprobs": [score.logprob for score in own], "truncated": any(score.truncated for score in own)}
-            row |= _GRADERS[task.kind](question, own, neutral)
-        if task.kind == "pairs":
-            _require_both(rows)
+        rows = answer_rows(task, scorer)
         summary = _summarize_text(task, rows) if task.kind == "perplexity" else _summarize_answers(task, rows)
         summary["truncated"] = len({row["item"] for row in rows if row["truncated"]})
     return rows, {"items": len({row["item"] for row in rows}), "shots": task.shots, **summary, "digest": task.digest}
+
+
+def answer_rows(task: Task, scorer: Scorer) -> list[Row]:
+    rows = [_identity(task, question) for question in task.questions]
+    requests = [request for question in task.questions for request in question.requests + question.neutral]
+    scores = iter(scorer.score(requests))
+    for question, row in zip(task.questions, rows, strict=True):
+        own, neutral = ([next(scores) for _ in part] for part in (question.requests, question.neutral))
+        row |= {"logprobs": [score.logprob for score in own], "truncated": any(score.truncated for score in own)}
+        row |= _GRADERS[task.kind](question, own, neutral)
+    if task.kind == "pairs":
+        _require_both(rows)
+    return rows
 
 
 def _identity(task: Task, question: Question) -> Row:

@@ -62,7 +62,7 @@ class Question:
     objects: tuple[str, ...] = ()  # what a probe is about, for the leak audit
     answer_words: tuple[str, ...] = ()  # a text that holds the objects and one of these states the answer
 
-    @property
+    @cached_property
     def digest(self) -> str:
         return digest(self.requests, self.choices, self.label)[:10]
 

@@ -17,6 +17,7 @@ from grounding_encoders.text import context_window
 from grounding_encoders.tokenization import start_token
 
 MOST_BEAMS = 64
+IMAGES_AT_ONCE = {"cpu": 8, "mps": 64, "cuda": 256}
 
 
 @dataclass(frozen=True)
@@ -42,7 +43,8 @@ class Decoding:
 def write_captions(
     model: JointModel, tokenizer: Any, pixels: Tensor, decoding: Decoding, trained_length: int, batch_number: int
 ) -> list[str]:
-    lm, image_tokens, end = model.text, model.look(pixels), tokenizer.eos_token_id
+    lm, end = model.text, tokenizer.eos_token_id
+    image_tokens = torch.cat([model.look(part) for part in pixels.split(IMAGES_AT_ONCE[lm.device.type])])
     kept = model.bridge.head.keys_and_values(image_tokens)  # An image's beams and steps all share them.
     seats = Seats(torch.arange(len(pixels) * decoding.beams, device=lm.device), decoding.beams)
 

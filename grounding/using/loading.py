@@ -15,7 +15,7 @@ from grounding.batches import Packing, TextBatch
 from grounding.building import load_model
 from grounding.image_store import square_pixels
 from grounding.run_folder import is_ours
-from grounding.using.decoding import Decoding, write_captions
+from grounding.using.decoding import IMAGES_AT_ONCE, Decoding, write_captions
 from grounding_datasets.errors import GroundingError, UsageError
 from grounding_datasets.files import StrPath, as_strings, log
 from grounding_datasets.photos import Photo, Unreadable, photo_of, read_in_batches
@@ -28,8 +28,8 @@ from grounding_eval.retrieval import unit_length
 
 ImageLike = StrPath | Image.Image
 Images = Sequence[ImageLike] | ImageLike
-IMAGES_AT_ONCE = {"cpu": 8, "mps": 64, "cuda": 256}
 _TEXTS_AT_ONCE = 512
+_CAPTIONS_AT_ONCE = 96
 
 
 class Model:
@@ -97,7 +97,7 @@ class Model:
         self, photos: Iterable[Photo], skipped: list[Unreadable] | None = None
     ) -> Iterator[tuple[list[Photo], np.ndarray]]:
         """Batch by batch. Unreadable photos are added to `skipped` if it is given, and are an error if not."""
-        for read, pixels in self._pixels(photos, skipped):
+        for read, pixels in self._pixels(photos, skipped, IMAGES_AT_ONCE[self.device.type]):
             yield read, self._unit(self._embedder.embed_images, pixels)
 
     def captioned(
@@ -110,17 +110,17 @@ class Model:
         model, tokenizer, config = self._run
         if not Packing.of(model.text).causal:
             raise GroundingError(f"{self.name} has a masked text tower, which cannot write. Use a causal run.")
-        for number, (read, pixels) in enumerate(self._pixels(photos, skipped)):
+        # Each token reads all the tower's weights, which takes longer than the arithmetic unless many rows share it.
+        size = max(IMAGES_AT_ONCE[self.device.type], _CAPTIONS_AT_ONCE // decoding.beams)
+        for number, (read, pixels) in enumerate(self._pixels(photos, skipped, size)):
             with autocast(self.device, self._dtype):
                 captions = write_captions(model, tokenizer, pixels, decoding, config.data.max_caption_tokens, number)
             yield read, captions
 
     def _pixels(
-        self, photos: Iterable[Photo], skipped: list[Unreadable] | None
+        self, photos: Iterable[Photo], skipped: list[Unreadable] | None, size: int
     ) -> Iterator[tuple[list[Photo], Tensor]]:
-        for read, pixels in read_in_batches(
-            photos, self._embedder.preprocess, IMAGES_AT_ONCE[self.device.type], skipped
-        ):
+        for read, pixels in read_in_batches(photos, self._embedder.preprocess, size, skipped):
             yield read, torch.stack(pixels).to(self.device)
 
     @torch.inference_mode()

@@ -37,6 +37,8 @@ Readers = dict[Tokens, list[Window]]  # the windows that have the same inputs
 
 
 class CausalScorer(BaseScorer):
+    _last: tuple[list[Parts], list[tuple[list[Window], bool]]] = [], []
+
     @cached_property
     def tree_limit(self) -> int:
         return 0 if self.plain else longest_maskable(self.lm)
@@ -46,13 +48,17 @@ class CausalScorer(BaseScorer):
         return {"adds_start_token": adds_start(self.tokenizer)} | super().settings() | path
 
     def _score(self, requests: list[Parts]) -> Iterator[Score]:
+        if requests != self._last[0]:  # An ablation asks the same again and again.
+            self._last = requests, [each for chunk in chunks(requests, REQUESTS_AT_ONCE) for each in self._cut(chunk)]
+        results = self._score_windows({window for windows, _ in self._last[1] for window in windows})
+        for windows, truncated in self._last[1]:
+            yield joined([results[window] for window in windows], truncated)
+
+    def _cut(self, requests: list[Parts]) -> Iterator[tuple[list[Window], bool]]:
+        """Each request's windows, and whether it loses some of its context."""
         texts = [(before, choice + after) for before, choice, after in requests]
-        pairs = [pair for chunk in chunks(texts, REQUESTS_AT_ONCE) for pair in self._encode(chunk)]
-        windows = [self._windows(*pair) for pair in pairs]
-        results = self._score_windows({window for parts in windows for window in parts})
-        for (text, _), (context, continuation), parts in zip(texts, pairs, windows, strict=True):
-            truncated = bool(text) and len(context) + len(continuation) > self.window + 1
-            yield joined([results[window] for window in parts], truncated)
+        for (text, _), (context, continuation) in zip(texts, self._encode(texts), strict=True):
+            yield self._windows(context, continuation), bool(text) and len(context + continuation) > self.window + 1
 
     def _encode(self, requests: list[Request]) -> Iterator[tuple[Tokens, Tokens]]:
         start, always_starts = start_token(self.tokenizer), adds_start(self.tokenizer)
