@@ -2,6 +2,9 @@
 extends: world
 seeds: [0, 1, 2]
 
+# Masking asks for a third as many tokens. With the default's nouns and steps, not even the stated facts are learned.
+world: {nouns: 96}
+
 model:
   text:
     config:
@@ -11,10 +14,12 @@ model:
       num_attention_heads: 4
       intermediate_size: 128
       max_position_embeddings: 128
-      initializer_range: 0.05
+      initializer_range: 0.15
       hidden_dropout_prob: 0.0
       attention_probs_dropout_prob: 0.0
-    mask_share: 0.5  # Captions of five words leave little to predict.
+    mask_share: 0.35
 
 train:
-  steps: 600
+  steps: 1600
+  embedding_lr: 3e-2
+  weight_decay: 0.05

@@ -17,6 +17,7 @@ model:
       n_head: 4
       n_inner: 256
       n_positions: 128
+      initializer_range: 0.05
       activation_function: gelu
       embd_pdrop: 0.0
       attn_pdrop: 0.0

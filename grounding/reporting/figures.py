@@ -68,10 +68,10 @@ def draw_sweep(report: Report, folder: Path) -> dict[str, bytes]:
     x = np.array(x if numeric else range(len(x)), float)  # type: ignore[assignment]
     rows = [(place, row) for place, point in zip(x, points, strict=True) for row in point["contrasts"]]
     in_points = rows[0][1]["metric"] == "acc"
+    unit = "points" if in_points else "nats per byte"
     with _style():
         figure = Figure((_WIDTH, 3.6), layout="constrained")
-        axes = figure.add_subplot(xlabel=_label(report["key"]), ylabel="points" if in_points else "nats per byte")
-        axes.set_title(f"{_label(report['part'])}, with 95% intervals", loc="left", fontsize=9)
+        axes = figure.add_subplot(xlabel=_label(report["key"]), ylabel=f"{_label(report['part'])}\n{unit}, 95% interval")
         if numeric and min(x) > 0 and max(x) >= 8 * min(x):
             axes.set_xscale("log")
         axes.set_xticks(x, [_label(point["label"]) for point in points])
@@ -87,7 +87,7 @@ def draw_sweep(report: Report, folder: Path) -> dict[str, bytes]:
             style: Any = {"color": color, "transform": aside, "fmt": "o-" if numeric else "o"}
             axes.errorbar(places, delta, (delta - low, high - delta), label=f"{report['arm']} - {control}", **style)
         axes.autoscale_view()
-        axes.legend()
+        _legend(axes)
         return {"sweep": _save(figure, folder, "sweep")}
 
 
