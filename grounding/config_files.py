@@ -43,10 +43,14 @@ def shipped_config(name: str | None = None) -> dict[str, Any]:
     """A shipped config's YAML, to save and edit. Without a name, what each of them is."""
     paths = shipped_configs()
     if name is None:
-        return {"configs": {name: re.split(r"(?<=[.?])\s", read_text(path))[0][2:] for name, path in paths.items()}}
+        return {"configs": {name: _first_sentence(path) for name, path in paths.items()}}
     if name not in paths:
         raise UsageError(f"There is no shipped config '{name}'. {suggestion(name, paths)}")
     return {"name": name, "yaml": read_text(paths[name])}
+
+
+def _first_sentence(path: Path) -> str:
+    return re.split(r"(?<=[.?])(?: [A-Z]|\n)", read_text(path))[0].removeprefix("# ")
 
 
 def load_config(source: ConfigLike = None, overrides: Overrides = ()) -> Config:

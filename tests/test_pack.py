@@ -195,3 +195,32 @@ def test_published_photo_sets(shared_data, tmp_path, source, only, counts):
         shared_data / "photos" / source, tmp_path / "out", only=only and shared_data / "photos" / only
     )
     assert (result["samples"], result["captions"], result["rejected"]) == (*counts, 0)
+
+
+def test_a_workbook_is_read_like_a_table(tmp_path):
+    import openpyxl
+
+    from grounding_eval.tasks import load_tasks
+
+    for number in (1, 2):
+        (tmp_path / f"{number}.jpg").write_bytes(picture(number))
+    book = openpyxl.Workbook()
+    book.active.append(["Notes"])
+    for name, rows in {
+        "captions": [["Holiday"], [], [None, "Photo", "Caption"], [None, 1, 'a "red", ball'], [], [None, "3.jpg", "x"]],
+        "questions": [["Context", "Choices", "Label"], ["Snow is", "hot|cold", 1]],
+    }.items():
+        sheet = book.create_sheet(name)
+        for row in rows:
+            sheet.append(row)
+    book.save(tmp_path / "all.xlsx")
+    result = grounding.pack(tmp_path, tmp_path / "shards")
+    assert (result["samples"], result["rejected"]) == (1, 1)
+    assert "all.xlsx, row 6" in (tmp_path / "shards/rejected.jsonl").read_text()
+    assert load_tasks([str(tmp_path / "all.xlsx")])[0].questions[0].label == 1
+    book.copy_worksheet(book["captions"])
+    book.save(tmp_path / "all.xlsx")
+    (tmp_path / "cut.xlsx").write_bytes((tmp_path / "all.xlsx").read_bytes()[:300])
+    for name, message in (("all.xlsx", "several such sheets"), ("cut.xlsx", "Save it again")):
+        with pytest.raises(grounding.GroundingError, match=message):
+            grounding.pack(tmp_path / name, tmp_path / "other")

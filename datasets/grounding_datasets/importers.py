@@ -12,7 +12,7 @@ from grounding_datasets import images
 from grounding_datasets.captions import MAX_CAPTION_CHARACTERS
 from grounding_datasets.errors import GroundingError, UsageError
 from grounding_datasets.files import is_litter, read_json, read_text
-from grounding_datasets.tables import Row, column_name, read_rows
+from grounding_datasets.tables import WORKBOOK_SUFFIXES, Row, column_name, read_rows
 
 IMAGE_COLUMNS = ["filepath", "file_path", "file_name", "filename", "image", "image_path", "image_name", "image_file"]
 IMAGE_COLUMNS += ["img", "img_path", "jpg", "png", "photo", "picture", "path", "file"]
@@ -90,7 +90,7 @@ def files_under(folder: Path) -> list[str]:
 def read_source(source: Path, columns: Columns) -> Iterator[Entry | Rejected]:
     if source.is_dir():
         return _read_folder(source, columns)
-    if source.suffix.lower() == ".parquet":
+    if source.suffix.lower() in (".parquet", *WORKBOOK_SUFFIXES):
         return _read_table(source, columns)
     text = read_text(source)
     if any(_FLICKR_LINE.match(line) for line in text[:5000].split("\n")[:5]):
@@ -107,12 +107,15 @@ def _read_folder(folder: Path, columns: Columns) -> Iterator[Entry | Rejected]:
     sidecars = {name: texts.get(name.lower()) or texts.get(name.rpartition(".")[0].lower()) for name in pictures}
     top = [name for name in names if "/" not in name]
     tables = [name for name in top if name.lower().startswith("metadata.") and name.lower().endswith(TABLE_SUFFIXES)]
+    # Beside class folders, a workbook is more likely someone's notes. "~$" marks Excel's lock file.
+    workbooks = [name for name in top if name.lower().endswith(WORKBOOK_SUFFIXES) and not name.startswith("~$")]
+    workbooks *= any("/" not in name for name in pictures)
     if not tables and any(sidecars.values()):
         yield from _read_sidecars(folder, sidecars, set(texts.values()))
     elif not pictures and (parquets := [name for name in top if name.lower().endswith(".parquet")]):
         for name in parquets:
             yield from _read_table(folder / name, columns)
-    elif tables := tables or [name for name in top if name.lower().endswith(TABLE_SUFFIXES)]:
+    elif tables := tables or [name for name in top if name.lower().endswith(TABLE_SUFFIXES)] or workbooks:
         if len(tables) > 1:
             raise GroundingError(f"{folder} holds several tables ({', '.join(tables[:5])}). Name the one to pack.")
         yield from read_source(folder / tables[0], columns)

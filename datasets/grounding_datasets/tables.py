@@ -1,4 +1,4 @@
-"""Rows of a user's table (CSV, TSV, JSON Lines or Parquet), however it was saved, each with its line number."""
+"""Rows of a user's table (CSV, TSV, a workbook, JSON Lines or Parquet), however it was saved, with their places."""
 
 import csv
 import io
@@ -14,6 +14,7 @@ from grounding_datasets.files import read_text
 
 SEPARATORS = ",\t;|"
 HEADER_SEARCH_LINES = 50
+WORKBOOK_SUFFIXES = (".xlsx", ".xlsm", ".xls", ".ods")
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,8 @@ def read_rows(path: Path, is_header: Callable[[list[str]], bool], wanted: str) -
     """`is_header` tells the header of a delimited file from titles above it; `wanted` describes it for errors."""
     if path.suffix.lower() == ".parquet":
         return _parquet_rows(path)
+    if path.suffix.lower() in WORKBOOK_SUFFIXES:
+        return _workbook_rows(path, is_header, wanted)
     text = read_text(path)
     if re.match(r"\s*\[\s*\{", text):
         return _json_array_rows(path, text)
@@ -91,6 +94,41 @@ def _parquet_rows(path: Path) -> Iterator[Row]:
         raise GroundingError(f"Cannot read {path} as Parquet: {reason(error)}. Copy the file again.") from error
 
 
+def _workbook_rows(path: Path, is_header: Callable[[list[str]], bool], wanted: str) -> Iterator[Row]:
+    from python_calamine import CalamineError, CalamineWorkbook
+
+    try:
+        with CalamineWorkbook.from_path(path) as book:
+            sheets = {name: book.get_sheet_by_name(name).to_python(skip_empty_area=False) for name in book.sheet_names}
+    except (OSError, CalamineError) as error:
+        raise GroundingError(f"Cannot read {path} as a workbook: {reason(error)}. Save it again, or as CSV.") from error
+    headers = {}
+    for sheet, rows in sheets.items():
+        for number, row in reversed(list(enumerate(rows[:HEADER_SEARCH_LINES], 1))):
+            if is_header(names := [column_name(str(cell)) for cell in row]):
+                headers[sheet] = number, names
+    if not headers:
+        raise GroundingError(f"No sheet of {path} has a header with {wanted}.")
+    if len(headers) > 1:
+        raise GroundingError(f"{path} has several such sheets ({', '.join(headers)}). Save the one to use by itself.")
+    ((sheet, (done, names)),) = headers.items()
+    _require_distinct(names, f"{path}, row {done}")
+    for number, row in enumerate(sheets[sheet][done:], done + 1):
+        cells = [str(int(cell) if isinstance(cell, float) and cell.is_integer() else cell) for cell in row]
+        if _has_data(cells, names):
+            yield Row(f"{path}, row {number}", dict(zip(names, cells, strict=True)))
+
+
+def _require_distinct(names: list[str], where: str) -> None:
+    if repeated := [name for name in names if name and names.count(name) > 1]:
+        raise GroundingError(f"{where}: two columns are called '{repeated[0]}'. Rename one.")
+
+
+def _has_data(cells: list[str], names: list[str]) -> bool:
+    """Neither empty nor the header again."""
+    return any(cell.strip() for cell in cells) and [column_name(cell) for cell in cells] != names
+
+
 def _find_header(lines: list[str], is_header: Callable[[list[str]], bool]) -> tuple[int, str, list[str]] | None:
     for number, line in enumerate(lines[:HEADER_SEARCH_LINES], 1):
         for separator in SEPARATORS:
@@ -107,8 +145,7 @@ def _delimited_rows(path: Path, text: str, is_header: Callable[[list[str]], bool
     if header is None:
         raise GroundingError(f"{path} has no header with {wanted}. It starts: {text.strip()[:80]!r}.")
     done, separator, names = header
-    if repeated := [name for name in names if name and names.count(name) > 1]:
-        raise GroundingError(f"{path}, line {done}: two columns are called '{repeated[0]}'. Rename one.")
+    _require_distinct(names, f"{path}, line {done}")
     while done < len(lines):
         where = f"{path}, line {done + 1}"
         cells, used = _parse_record(lines, done, separator, len(names))
@@ -117,7 +154,7 @@ def _delimited_rows(path: Path, text: str, is_header: Callable[[list[str]], bool
             yield Row(where, {}, "a quote is not closed; put the cell in double quotes and double those inside it")
         elif any(cell.strip() for cell in cells[len(names) :]):
             yield Row(where, {}, f"more cells than the header has; put cells that hold {separator!r} in double quotes")
-        elif any(cell.strip() for cell in cells) and [column_name(cell) for cell in cells] != names:
+        elif _has_data(cells, names):
             yield Row(where, dict(zip(names, cells + [""] * len(names), strict=False)))
 
 

@@ -71,7 +71,9 @@ def draw_sweep(report: Report, folder: Path) -> dict[str, bytes]:
     unit = "points" if in_points else "nats per byte"
     with _style():
         figure = Figure((_WIDTH, 3.6), layout="constrained")
-        axes = figure.add_subplot(xlabel=_label(report["key"]), ylabel=f"{_label(report['part'])}\n{unit}, 95% interval")
+        axes = figure.add_subplot(
+            xlabel=_label(report["key"]), ylabel=f"{_label(report['part'])}\n{unit}, 95% interval"
+        )
         if numeric and min(x) > 0 and max(x) >= 8 * min(x):
             axes.set_xscale("log")
         axes.set_xticks(x, [_label(point["label"]) for point in points])
