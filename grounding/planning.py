@@ -1,6 +1,5 @@
 """`plan`: what a study will cost and what it could detect, from a rehearsal on a few samples."""
 
-import math
 import tempfile
 import time
 from collections.abc import Callable, Iterator
@@ -172,6 +171,6 @@ def _power(task: Task, seeds: int) -> dict[str, Any]:
         _SEED_SD**2 / seeds + residual, between_clusters + residual, residual, seeds, clustering.effective_count
     )
     noise = noise if seeds > 1 else replace(noise, from_seeds=0, residual=0)
-    detectable = noise.detectable if clustering.measurable and math.isfinite(noise.detectable) else None
+    detectable = noise.detectable if clustering.measurable and noise.detectable <= 1 else None
     count = len({question.item for question in task.questions})
     return {"task": task.name, "items": count, "clusters": clustering.count, "detectable": detectable}
