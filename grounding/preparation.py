@@ -30,8 +30,8 @@ from grounding_datasets.instructions import Instruction
 from grounding_datasets.progress import bar
 from grounding_datasets.shards import Shards
 from grounding_encoders.hardware import choose_device
-from grounding_encoders.hub import build_config, weights_digest
-from grounding_encoders.text import MASKED, family_of
+from grounding_encoders.hub import weights_digest
+from grounding_encoders.text import MASKED, family_of_new
 from grounding_encoders.tokenization import encode_plain, load_tokenizer, train_tokenizer
 from grounding_eval.leaks import LeakAudit
 from grounding_eval.questions import Task
@@ -190,7 +190,7 @@ def _tokenizer_name(config: Config, text: _TrainingText) -> str:
     settings = config.model.text
     if name := settings.name or settings.tokenizer:
         return expand_variables(name)
-    masked = family_of(build_config(settings.config or {})) == MASKED
+    masked = family_of_new(settings.config or {}) == MASKED
     key = digest(text.train.pooled.digest, text.corpus_key, text.instructions, settings.vocab_size, masked)
     folder = cache_dir("tokenizers") / key
     with FileLock(folder.with_suffix(".lock")):

@@ -1,4 +1,5 @@
 import math
+import re
 
 import numpy as np
 import pytest
@@ -173,8 +174,11 @@ def test_the_logit_scale_is_clamped(model):
     assert model.logit_scale.item() == pytest.approx(100)
 
 
-def test_a_querys_first_word_is_spelled_as_inside_a_sentence(tokenizer):
-    assert first_words_whole(tokenizer, ["apple", "the apple", "Apple", ""]) == [" apple", "the apple", "Apple", ""]
+def test_a_querys_first_word_is_spelled_as_inside_a_sentence():
+    def like_gpt2(texts, **_):
+        return {"input_ids": [re.findall(r" \w+|\w", text) for text in texts]}
+
+    assert first_words_whole(like_gpt2, ["snow", "a snow", "Snow", ""]) == [" snow", "a snow", "Snow", ""]
 
 
 def test_a_caption_that_spells_the_end_token_stays_text(tokenizer):

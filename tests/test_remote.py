@@ -60,6 +60,9 @@ def test_fsspec_stores(tmp_path, fresh_cache):
 def test_cc3m_configs_run_against_a_stand_in(server, tmp_path, name, monkeypatch):
     """The shipped addresses, on shards of the same names and layout. Towers and steps are cut down."""
     monkeypatch.setitem(fsspec.config.conf, "hf", {"endpoint": server.url, "token": False})
+    monkeypatch.setattr("huggingface_hub.constants.ENDPOINT", server.url)  # Some releases ignore fsspec's settings.
+    address = server.url + "/{repo_id}/resolve/{revision}/{filename}"
+    monkeypatch.setattr("huggingface_hub.constants.HUGGINGFACE_CO_URL_TEMPLATE", address)
     monkeypatch.setattr("grounding_datasets.shards.core_count", lambda: 1)  # Other processes would ask the real hub.
     overrides = {"seeds": [0], "train.steps": 2, "train.batch_size": 4, "device": "cpu"}
     for number in range(576 + 16):

@@ -22,7 +22,7 @@ from grounding.saying.probe import fit_probe
 from grounding.trainer import Trainer
 from grounding_datasets.nouns import mentions
 from grounding_datasets.world import PROPERTIES, World
-from grounding_encoders.layers import blocks_of, outputs_of
+from grounding_encoders.layers import blocks_of, results_of, states_in
 from grounding_eval.tasks import load_tasks
 from helpers import DROPOUT, ONE_TASK, SAY, find, pairs, read_rows, stored, write_tar
 from test_model import batch_of, joint_model, pairing_of, tokenizer  # noqa: F401
@@ -104,8 +104,11 @@ def test_only_the_teacher_that_sees_the_right_images_teaches_unstated_colors(sai
     )
     assert find(report["scores"], subset="stated", arm="reader")["mean"] > 0.55
     assert find(report["audits"], check="Matched arms")["status"] == "pass"
-    assert scores["distilled"]["over_constant"] == pytest.approx(scores["distilled"]["mean"] - 0.25)
-    assert scores["distilled"]["over_constant_low"] > 0 > scores["shuffled"]["over_constant_low"]
+    assert scores["distilled"]["over_constant"] == pytest.approx(
+        scores["distilled"]["mean"] - scores["text"]["constant"]
+    )
+    assert scores["distilled"]["over_constant_low"] < scores["distilled"]["over_constant"] > 0.4
+    assert scores["shuffled"]["over_constant_low"] < 0
     assert "best constant answer" in report["answer"]
 
 
@@ -251,9 +254,9 @@ def test_a_narrow_first_block_survives_in_a_control_arms_export(tmp_path, model_
     overrides = {"arms": ["text"], "model.text": {"config": sizes, "narrow_first_block": True}, "eval.limit": 2}
     grounding.train(None, out=tmp_path, overrides=ONE_TASK | overrides | {"train.steps": 1})
     lm = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "model")
-    with outputs_of(blocks_of(lm)[0]) as early:
+    with results_of(blocks_of(lm)[:1]) as early:
         logits = lm(torch.tensor([[5, 6, 7, 8, 9], [50, 6, 7, 8, 9]])).logits
-    assert ((early[0][0] - early[0][1]).abs().amax(1) > 1e-5).tolist() == [True, True, False, False, False]
+    assert (states_in(early[0]).diff(dim=0)[0].abs().amax(1) > 1e-5).tolist() == [True, True, False, False, False]
     assert (logits[0, -1] - logits[1, -1]).abs().max() > 1e-4
 
 

@@ -30,14 +30,14 @@ def family_of(config: Any) -> str:
     return MASKED if fills_masks and not getattr(config, "is_decoder", False) else CAUSAL
 
 
-def load_config(name: str) -> Any:
-    with loading("language model", name):
-        return transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+def family_of_new(settings: dict[str, Any]) -> str:
+    return family_of(build_config({key: settings[key] for key in ("model_type", "is_decoder") if key in settings}))
 
 
 def load_language_model(name: str) -> Any:
     with loading("language model", name):
-        return _prepared(load_pretrained(_auto_class(load_config(name)), name), name)
+        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+        return _prepared(load_pretrained(_auto_class(config), name), name)
 
 
 def new_language_model(settings: dict[str, Any], tokenizer: Any, narrow_first_block: bool = False) -> Any:
@@ -45,7 +45,7 @@ def new_language_model(settings: dict[str, Any], tokenizer: Any, narrow_first_bl
     with loading("language model", name):
         settings = settings | _narrow_first_block(settings) if narrow_first_block else settings
         tokens = {"bos_token_id": start_token(tokenizer), "eos_token_id": end_token(tokenizer)}
-        pad = None if family_of(build_config(settings)) == CAUSAL else tokenizer.pad_token_id
+        pad = None if family_of_new(settings) == CAUSAL else tokenizer.pad_token_id
         config = build_config(settings, vocab_size=len(tokenizer), pad_token_id=pad, **tokens)
         return _prepared(_auto_class(config).from_config(config, dtype=torch.float32), name)
 
