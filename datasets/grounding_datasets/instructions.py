@@ -1,5 +1,6 @@
 """Pairs of an instruction and its answer, from a user's table."""
 
+import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -35,4 +36,4 @@ def _text(cells: dict[str, Any], known: tuple[str, ...]) -> str:
     cell = cells[names[0]] if names else None
     if cell is not None and type(cell) not in (str, int, float):
         raise ValueError(f"the {names[0]} is not text; put it in quotes")
-    return "" if cell is None else plain_text(str(cell))
+    return "" if cell is None else unicodedata.normalize("NFC", plain_text(str(cell)))
