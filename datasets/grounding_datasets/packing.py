@@ -225,6 +225,7 @@ def _portable(data: bytes, size: int | None) -> tuple[bytes, str]:
     if size and min(image.size) > size:
         scale = size / min(image.size)
         image = image.resize((round(image.width * scale), round(image.height * scale)), Image.Resampling.BICUBIC)
+    image = image.copy()  # Pillow's WebP reader cannot do without its `info`.
     image.info.clear()  # The orientation and the profile have been applied.
     encoded = io.BytesIO()
     try:
