@@ -93,9 +93,8 @@ def _stored_task(config: Config, run: Scores, name: str | None) -> Task:
     task = next((task for task in tasks if task.name == name), None)
     if task is None or task.digest != run.summary["tasks"][name]["digest"]:
         raise GroundingError(f"The task {name} has changed since {run.folder} was scored. Restore its file.")
-    return replace(
-        task, questions=[replace(question, neutral=()) for question in task.questions]
-    )  # Only `acc` is used.
+    # Accuracy alone is compared, and it needs no prior.
+    return replace(task, questions=[replace(question, neutral=()) for question in task.questions])
 
 
 def _ablations(

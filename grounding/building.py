@@ -48,6 +48,13 @@ def teacher_lm(config: Model, tokenizer: Any, trained: Path | None = None) -> Te
     return TeacherLM(lm, config.teacher.temperature)
 
 
+def attach_teacher(model: JointModel, config: Config, tokenizer: Any, trained: Path | None = None) -> None:
+    """If the run's arm has one."""
+    if config.distills(config.arm):
+        model.teacher = teacher_lm(config.model, tokenizer, trained)
+        model.teacher.lm.to(model.text.device)
+
+
 def vision_tower(config: Model, seed: int, for_test: bool = False) -> VisionTower:
     seed_generators(stream_seed(seed, "vision weights"), _CPU)
     vision = config.vision

@@ -7,7 +7,7 @@ from grounding.exercises import Exercise, target_count
 from grounding.feeding import Feeder, share
 from grounding_datasets.files import digest
 from grounding_datasets.sampling import shuffled_range, stream_seed
-from grounding_encoders.tokenization import adds_start, encode_plain, end_token, start_token
+from grounding_encoders.tokenization import added_start, encode_plain, end_token
 
 
 class InstructionFeeder:
@@ -16,7 +16,7 @@ class InstructionFeeder:
     def __init__(self, feeder: Feeder, first_step: int) -> None:
         assert feeder.config.instruct
         self.feeder, self.settings, self.first_step = feeder, feeder.config.instruct, first_step
-        self.start = [start_token(feeder.tokenizer)] * adds_start(feeder.tokenizer)
+        self.start = added_start(feeder.tokenizer)
 
     def step(self, number: int) -> Step:
         feeder, config, size = self.feeder, self.feeder.config, self.settings.batch_size

@@ -123,9 +123,7 @@ def _rehearse(config: Config, prepared: Prepared, more_pairs: int, folder: Path)
     model = building.build_model(config, tokenizer, prepared.image_width).to(choose_device(config.device))
     teacher = config.for_teacher()
     seconds = _rehearse(teacher, prepared, 0, folder)["seconds_each"] if teacher else 0.0
-    if config.distills(config.arm):
-        model.teacher = building.teacher_lm(config.model, tokenizer)
-        model.teacher.lm.to(model.text.device)
+    building.attach_teacher(model, config, tokenizer)
     if config.arm.trained:
         trainer = Trainer(config, prepared, model, tokenizer, folder, Ranks())
         model.train()

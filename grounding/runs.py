@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from grounding.building import build_model, save_model, teacher_lm
+from grounding.building import attach_teacher, build_model, save_model
 from grounding.checkpoints import Progress, collected, saving, weights_of
 from grounding.config import Config
 from grounding.evaluation import OpenModel
@@ -68,9 +68,7 @@ def _train_and_save(config: Config, prepared: Prepared, folder: Path, ranks: Ran
         "torch": torch.__version__,
     }
     record |= asdict(Progress()) | {"parameters": sum(parameter.numel() for parameter in model.parameters())}
-    if config.distills(config.arm):
-        model.teacher = teacher_lm(config.model, tokenizer, folder / TEACHER)
-        model.teacher.lm.to(device)
+    attach_teacher(model, config, tokenizer, folder / TEACHER)
     if config.arm.trained:
         trainer = Trainer(config, prepared, model, tokenizer, folder, ranks)
         record |= asdict(trainer.train()) | {"parameters": trainer.trained_parameters}

@@ -65,6 +65,11 @@ def adds_start(tokenizer: Any) -> bool:
     return tokenizer("a")["input_ids"][0] == start_token(tokenizer)
 
 
+def added_start(tokenizer: Any) -> list[int]:
+    """What the scorer will put before a text: the start token, or nothing."""
+    return [start_token(tokenizer)] * adds_start(tokenizer)
+
+
 def encode_plain(tokenizer: Any, texts: list[str]) -> list[list[int]]:
     """No special token is added, and one that a text spells out stays text."""
     options = {"add_special_tokens": False, "split_special_tokens": True, "return_attention_mask": False}

@@ -20,7 +20,7 @@ from grounding.run_folder import LESSON
 from grounding.saying.syllabus import Syllabus, sentence
 from grounding_datasets.files import digest, read_versioned, write_json
 from grounding_datasets.sampling import shuffled_range, stream_seed
-from grounding_encoders.tokenization import adds_start, encode_plain, start_token
+from grounding_encoders.tokenization import added_start, encode_plain
 
 LESSON_FORMAT = 1
 _RIDGE = 0.1
@@ -66,7 +66,7 @@ class SentenceFeeder:
     def __init__(self, feeder: Feeder, syllabus: Syllabus, folder: Path) -> None:
         self.feeder, self.syllabus = feeder, syllabus
         self.frames = [own.frames for own in syllabus.settings.properties.values()]
-        self.start = [start_token(feeder.tokenizer)] * adds_start(feeder.tokenizer)
+        self.start = added_start(feeder.tokenizer)
         if feeder.config.arm.says:
             lesson = read_versioned(folder / LESSON, LESSON_FORMAT)["properties"]
             tokens, values = zip(*(syllabus.first_tokens(name, feeder.tokenizer) for name in lesson), strict=True)
