@@ -19,7 +19,7 @@ from open_clip import image_transform
 from open_clip_train.data import decode_pil_rgb, tarfile_to_samples_nothrow
 from PIL import Image
 
-from grounding.image_store import decode_images
+from grounding.data.image_cache import decode_images
 from grounding_datasets.sampling import Mixture
 from grounding_datasets.shard_writer import Sample, write_shards
 from grounding_datasets.shards import open_shards

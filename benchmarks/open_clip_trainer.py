@@ -15,8 +15,8 @@ from pathlib import Path
 import psutil
 from webdataset import TarWriter
 
-from grounding.config_sections import Source
-from grounding.sources import packer_for
+from grounding.config.sections.data import Source
+from grounding.data.sources import packer_for
 
 _CAPTION_KEYS = [f"caption{number}" for number in range(5)]
 _SHARD_SIZE = 1000

@@ -15,8 +15,8 @@ from pathlib import Path
 import numpy as np
 
 import grounding
-from grounding.config import STANDARD_ARMS
-from grounding_datasets.files import write_json, write_jsonl
+from grounding.config.schema import STANDARD_ARMS
+from grounding_datasets.common.files import write_json, write_jsonl
 from grounding_eval.grading import grade
 from grounding_eval.leaks import LeakAudit
 from grounding_eval.questions import Score

@@ -25,7 +25,7 @@ def _peak_gb(device: str) -> float:
 
 
 def run_ours(model: str, device: str, tasks: dict[str, int | None]) -> dict:
-    from grounding.evaluation import OpenModel
+    from grounding.inference.evaluation import OpenModel
     from grounding_eval.grading import grade
     from grounding_eval.tasks import load_tasks
 

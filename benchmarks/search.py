@@ -12,9 +12,9 @@ from pathlib import Path
 import numpy as np
 
 import grounding
-from grounding.using.index_folder import create_index, open_index
+from grounding.inference.index_folder import create_index, open_index
+from grounding_datasets.common.progress import chunks
 from grounding_datasets.photos import Photo
-from grounding_datasets.progress import chunks
 from grounding_eval.retrieval import unit_length
 
 QUERIES = [

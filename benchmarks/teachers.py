@@ -14,11 +14,11 @@ from statistics import fmean
 import torch
 
 import grounding
-from grounding.building import build_model
-from grounding.preparation import prepare
-from grounding.ranks import Ranks
-from grounding.saying.teachers import Teacher
-from grounding.trainer import Trainer
+from grounding.data.preparation import prepare
+from grounding.distributed import Distributed
+from grounding.model.building import build_model
+from grounding.training.loop import Trainer
+from grounding.training.stages.say.teachers import Teacher
 from grounding_encoders.tokenization import load_tokenizer
 from grounding_eval.leaks import words_of
 
@@ -36,13 +36,13 @@ def main() -> None:
     tokenizer = load_tokenizer(prepared.tokenizer)
     model = build_model(joint, tokenizer, prepared.image_width)
     with tempfile.TemporaryDirectory() as folder:
-        Trainer(joint, prepared, model, tokenizer, Path(folder), Ranks()).train()
-    teacher = Teacher("color", study.for_run("distilled", 0), prepared, prepared.syllabus, model.eval(), tokenizer)
+        Trainer(joint, prepared, model, tokenizer, Path(folder), Distributed()).train()
+    teacher = Teacher("color", study.for_run("distilled", 0), prepared, prepared.vocabulary, model.eval(), tokenizer)
     with torch.no_grad():
         evidence = {kind: getattr(teacher, kind)() for kind in ("text", "probe", "contrastive", "head", "pixels")}
     for kind in ("probe", "contrastive", "head"):
         evidence[f"pixels + 0.5 {kind} + 0.2 text"] = evidence["pixels"] + 0.5 * evidence[kind] + 0.2 * evidence["text"]
-    rows = {words_of(noun): row for row, noun in enumerate(prepared.syllabus.nouns)}
+    rows = {words_of(noun): row for row, noun in enumerate(prepared.vocabulary.nouns)}
     objects = {q.item: q for q in prepared.tasks[0].questions if q.pictured}.values()
     for kind, logits in evidence.items():
         chosen = {name: int(logits[row].argmax()) for name, row in rows.items()}

@@ -18,8 +18,8 @@ import numpy as np
 import open_clip
 import torch
 
+from grounding_datasets.common.progress import chunks
 from grounding_datasets.images import decode
-from grounding_datasets.progress import chunks
 from grounding_datasets.shards import open_shards
 from grounding_eval.retrieval import retrieval_recall
 from open_clip_trainer import flickr8k_shards, measured, remembered, step_seconds, train_open_clip

@@ -7,8 +7,9 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
-from grounding.config import Arm, Config
-from grounding.config_sections import Property, Source
+from grounding.config.schema import Arm, Config
+from grounding.config.sections.data import Source
+from grounding.config.sections.training import Property
 
 PAGE, MARK = Path(__file__).with_name("configs.md"), "<!-- write_keys.py writes the rest of this page. -->\n"
 TABLES = {"Keys": Config, "A source": Source, "An arm": Arm, "A property": Property}

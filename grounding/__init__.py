@@ -7,50 +7,50 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from grounding.ablating import ablate
-    from grounding.checking import check
-    from grounding.config import Config
-    from grounding.config_files import load_config, shipped_config
-    from grounding.evaluation import ask, evaluate
-    from grounding.exporting import export
-    from grounding.planning import plan
+    from grounding.analysis.contrasts import compare
+    from grounding.config.files import load_config, shipped_config
+    from grounding.config.schema import Config
+    from grounding.data.checking import check
+    from grounding.inference.captioning import caption
+    from grounding.inference.classifying import classify
+    from grounding.inference.evaluation import ask, evaluate
+    from grounding.inference.loading import Model, load
+    from grounding.inference.retrieving import retrieval
+    from grounding.inference.searching import index, search
     from grounding.reporting import report
-    from grounding.study import run_study, train
-    from grounding.using.captioning import caption
-    from grounding.using.classifying import classify
-    from grounding.using.loading import Model, load
-    from grounding.using.retrieving import retrieval
-    from grounding.using.searching import index, search
-    from grounding.verdict import compare
-    from grounding_datasets.errors import GroundingError, UsageError
+    from grounding.study.ablation import ablate
+    from grounding.study.exporting import export
+    from grounding.study.launching import run_study, train
+    from grounding.study.planning import plan
+    from grounding_datasets.common.errors import GroundingError, UsageError
     from grounding_datasets.packing import pack
     from grounding_eval.tasks import list_tasks
 
 _HOMES = {
-    "Config": "grounding.config",
-    "GroundingError": "grounding_datasets.errors",
-    "Model": "grounding.using.loading",
-    "UsageError": "grounding_datasets.errors",
-    "ablate": "grounding.ablating",
-    "ask": "grounding.evaluation",
-    "caption": "grounding.using.captioning",
-    "check": "grounding.checking",
-    "classify": "grounding.using.classifying",
-    "compare": "grounding.verdict",
-    "evaluate": "grounding.evaluation",
-    "export": "grounding.exporting",
-    "index": "grounding.using.searching",
+    "Config": "grounding.config.schema",
+    "GroundingError": "grounding_datasets.common.errors",
+    "Model": "grounding.inference.loading",
+    "UsageError": "grounding_datasets.common.errors",
+    "ablate": "grounding.study.ablation",
+    "ask": "grounding.inference.evaluation",
+    "caption": "grounding.inference.captioning",
+    "check": "grounding.data.checking",
+    "classify": "grounding.inference.classifying",
+    "compare": "grounding.analysis.contrasts",
+    "evaluate": "grounding.inference.evaluation",
+    "export": "grounding.study.exporting",
+    "index": "grounding.inference.searching",
     "list_tasks": "grounding_eval.tasks",
-    "load": "grounding.using.loading",
-    "load_config": "grounding.config_files",
+    "load": "grounding.inference.loading",
+    "load_config": "grounding.config.files",
     "pack": "grounding_datasets.packing",
-    "plan": "grounding.planning",
+    "plan": "grounding.study.planning",
     "report": "grounding.reporting",
-    "retrieval": "grounding.using.retrieving",
-    "run_study": "grounding.study",
-    "search": "grounding.using.searching",
-    "shipped_config": "grounding.config_files",
-    "train": "grounding.study",
+    "retrieval": "grounding.inference.retrieving",
+    "run_study": "grounding.study.launching",
+    "search": "grounding.inference.searching",
+    "shipped_config": "grounding.config.files",
+    "train": "grounding.study.launching",
 }
 __all__ = list(_HOMES)
 

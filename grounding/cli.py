@@ -14,9 +14,9 @@ import typer
 from typer import Argument, Option
 
 import grounding
-from grounding_datasets.errors import GroundingError, UsageError
-from grounding_datasets.files import log_to_stderr
-from grounding_datasets.progress import collect_garbage_rarely, launched_rank
+from grounding_datasets.common.errors import GroundingError, UsageError
+from grounding_datasets.common.logs import log_to_stderr
+from grounding_datasets.common.progress import collect_garbage_rarely, launched_rank
 
 app = typer.Typer(
     help="Does seeing images make a language model better at text-only physical commonsense?",

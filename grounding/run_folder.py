@@ -8,10 +8,10 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from grounding.config import Config
-from grounding.config_files import load_config
-from grounding_datasets.errors import GroundingError
-from grounding_datasets.files import read_versioned, write_json, write_text
+from grounding.config.files import load_config
+from grounding.config.schema import Config
+from grounding_datasets.common.errors import GroundingError
+from grounding_datasets.common.files import read_versioned, write_json, write_text
 from grounding_eval.scores import QUESTIONS, ROWS, SUMMARY
 
 FOLDER_FORMAT = 1
@@ -85,10 +85,10 @@ def read_metrics(run: Path) -> list[dict[str, Any]]:
     return [json.loads(line) for line in text.split("\n")[:-1]]  # A kill can leave the last line unfinished.
 
 
-def _differences(old: Any, new: Any, key: str = "") -> Iterator[str]:
+def config_differences(old: Any, new: Any, key: str = "") -> Iterator[str]:
     if isinstance(old, dict) and isinstance(new, dict):
         for name in old | new:
-            yield from _differences(old.get(name), new.get(name), f"{key}.{name}" if key else name)
+            yield from config_differences(old.get(name), new.get(name), f"{key}.{name}" if key else name)
     elif old != new:
         yield f"{key} was {old!r:.80} and is now {new!r:.80}"
 
@@ -104,7 +104,7 @@ def refuse_other_config(folder: Path, config: Config) -> None:
     stored = read_run_config(folder)
     free = {"device": True, "train": _ONLY_HOW}
     old, new = (each.model_dump(exclude=free) for each in (stored, config))  # type: ignore[arg-type]
-    if changes := list(_differences(old, new)):
+    if changes := list(config_differences(old, new)):
         raise GroundingError(
             f"{folder} was made with another config: {'; '.join(changes[:3])}. Choose another --out, or run "
             f"{folder / CONFIG} to continue it."

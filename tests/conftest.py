@@ -13,7 +13,7 @@ from hypothesis import settings
 import grounding
 from grounding.cli import main
 from grounding_datasets import remote
-from grounding_datasets.files import log
+from grounding_datasets.common.logs import log
 from helpers import SHARED_DATA, SMALL_WORLD
 
 settings.register_profile("quick", max_examples=60, deadline=None, derandomize=True, database=None)

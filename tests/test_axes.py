@@ -8,11 +8,11 @@ import torch
 import torch.nn.functional as F
 
 import grounding
-from grounding.building import teacher_lm
-from grounding.config_files import shipped_configs, sweep_points
-from grounding.instructing import InstructionFeeder
+from grounding.config.files import shipped_configs, sweep_points
+from grounding.model.building import teacher_lm
 from grounding.objectives import objective
-from grounding.trainer import Trainer
+from grounding.training.loop import Trainer
+from grounding.training.stages.instruct import InstructionLoader
 from grounding_datasets.instructions import read_instructions
 from grounding_encoders import output_layer, switching
 from helpers import ONE_TASK, SAY, as_options, find, read_rows, stored, tiny_model
@@ -28,11 +28,11 @@ def test_the_distill_loss_is_the_divergence_from_the_teachers_own_logits(monkeyp
     teacher = {"config": {"model_type": "bloom", "hidden_size": 16, "initializer_range": 0.5}, "temperature": 2}
     trainer = trainer_for(ONE_TASK | {"model.teacher": teacher, "losses.distill": 1})
     model = trainer.model
-    model.teacher = trainer.feeder.teacher = teacher_lm(trainer.config.model, trainer.tokenizer)
-    (batch,) = trainer.feeder.step(0).parts
+    model.teacher = trainer.loader.teacher = teacher_lm(trainer.config.model, trainer.tokenizer)
+    (batch,) = trainer.loader.step(0).parts
     ours = objective("distill").losses(model, batch, model(batch))["distill"]
     own, taught = (
-        torch.cat([lm(torch.tensor(text)).logits[0, :-1] for text in trainer.feeder.samples(0)[1]]) / 2
+        torch.cat([lm(torch.tensor(text)).logits[0, :-1] for text in trainer.loader.samples(0)[1]]) / 2
         for lm in (model.text, model.teacher.lm)
     )
     plain = 4 * F.kl_div(own.log_softmax(1), taught.softmax(1), reduction="batchmean")
@@ -64,11 +64,11 @@ def test_only_the_answers_are_asked_for_under_every_template(tmp_path, masked):
     trainer = trainer_for(
         ONE_TASK | tower | {"instruct": INSTRUCT | {"data": str(tmp_path / "pairs.csv"), "max_tokens": 20}}
     )
-    exercises, decode = InstructionFeeder(trainer.feeder, 7)._exercises(0), trainer.tokenizer.decode
+    examples, decode = InstructionLoader(trainer.loader, 7)._examples(0), trainer.tokenizer.decode
     end = "" if masked else "<|end|>"
-    assert {decode(own.targets) for own in exercises} == {answer + end for answer in (" red", "red", " a b", "a b")}
-    prompts = {decode(own.inputs[: own.places[0] + (not masked)]) for own in exercises}
-    assert {"<|start|>q name it a", "<|start|>name it\n"} < prompts and max(len(own.inputs) for own in exercises) == 20
+    assert {decode(own.targets) for own in examples} == {answer + end for answer in (" red", "red", " a b", "a b")}
+    prompts = {decode(own.inputs[: own.places[0] + (not masked)]) for own in examples}
+    assert {"<|start|>q name it a", "<|start|>name it\n"} < prompts and max(len(own.inputs) for own in examples) == 20
 
 
 def test_all_arms_get_the_same_instructions_and_they_count_as_training_text(tmp_path):

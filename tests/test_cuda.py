@@ -3,8 +3,8 @@ import torch
 from safetensors.torch import load_file
 
 import grounding
-from grounding.evaluation import OpenModel
-from grounding.trainer import Trainer
+from grounding.inference.evaluation import OpenModel
+from grounding.training.loop import Trainer
 from helpers import DROPOUT, SMALL_WORLD, as_options, find, read_rows, tiny_model, tiny_vision_tower
 from test_gradients import features_of_both_passes, gradients, trainer_for, uneven_data
 from test_ranks import torchrun
@@ -61,7 +61,7 @@ def test_gradients_equal_the_cpus_and_dropout_is_replayed(tmp_path, changes):
 
 def test_a_step_never_waits_for_the_gpu(tmp_path):
     trainer = trainer_for(uneven_data(tmp_path) | {"device": "cuda", "train.accumulate": 2})
-    first, second = trainer.feeder.step(0), trainer.feeder.step(1)
+    first, second = trainer.loader.step(0), trainer.loader.step(1)
     trainer.take_step(first)
     torch.cuda.set_sync_debug_mode("error")
     try:

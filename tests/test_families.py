@@ -11,11 +11,11 @@ from hypothesis import strategies as st
 from transformers.models.olmoe.modeling_olmoe import load_balancing_loss_func
 
 import grounding
-from grounding.batches import Batch, Packing, TextBatch
-from grounding.exercises import MaskedTokens, NextToken, examiner_for
-from grounding.model import JointModel
+from grounding.distributed import Distributed
+from grounding.model.batch import Batch, Packing, TextBatch
+from grounding.model.joint import JointModel
+from grounding.model.targets import MaskedTokens, NextToken, targets_for
 from grounding.objectives import objective
-from grounding.ranks import Ranks
 from grounding_encoders.text import MASKABLE_ENCODERS, context_window
 from grounding_eval.scoring import scorer_for
 from helpers import ONE_TASK, find, read_rows, tiny_model
@@ -32,9 +32,9 @@ def tower_of(name):
     return {"model.text": config.model.text.model_dump(), "losses": config.losses}
 
 
-def text_only(lm, exercises):
+def text_only(lm, examples):
     return JointModel(lm, None, None), Batch(
-        TextBatch.of(exercises, Packing.of(lm), torch.as_tensor), torch.empty(0), None
+        TextBatch.of(examples, Packing.of(lm), torch.as_tensor), torch.empty(0), None
     )
 
 
@@ -52,30 +52,30 @@ def test_masking_hides_exactly_what_it_asks_for(words, share, seed):
 @pytest.mark.parametrize("model_type", ENCODERS)
 def test_the_masked_loss_is_the_towers_own(tmp_path, model_type):
     lm, tokenizer = load(tmp_path, model_type)
-    exercises = examiner_for(lm, tokenizer, 0.3).on(CAPTIONS)
-    model, batch = text_only(lm, exercises)
+    examples = targets_for(lm, tokenizer, 0.3).on(CAPTIONS)
+    model, batch = text_only(lm, examples)
     assert len(batch.text.tokens) == (2 if model_type in MASKABLE_ENCODERS else 5)
     alone = [
         F.cross_entropy(lm(torch.tensor([inputs])).logits[0, places], torch.tensor(targets), reduction="none")
-        for inputs, places, targets in exercises
+        for inputs, places, targets in examples
     ]
     torch.testing.assert_close(objective("blind").losses(model, batch, model(batch))["blind"], torch.cat(alone).mean())
 
 
 def test_no_pass_of_a_masked_tower_sees_a_hidden_token(monkeypatch):
     def seen(trainer):
-        model, (batch,) = trainer.model, trainer.feeder.step(0).parts
+        model, (batch,) = trainer.model, trainer.loader.step(0).parts
         outputs = model(batch)
-        sighted = model.sight(batch.text.predictors(outputs.text_states), outputs.image_tokens, batch.seats)
+        sighted = model.caption_states(batch.text.predictors(outputs.text_states), outputs.image_tokens, batch.seats)
         return batch.text, [outputs.text_states, sighted, *objective("contrastive").features(model, batch, outputs)]
 
     trainer = trainer_for(ONE_TASK | tower_of("masked"))
     text, before = seen(trainer)
-    samples, captions = trainer.feeder.samples(0)
+    samples, captions = trainer.loader.samples(0)
     changed, starts = copy.deepcopy(captions), text.lengths.cumsum(0) - text.lengths
     for place in text.predicting:
         changed[text.owners[place]][0][place - starts[text.owners[place]]] = 77
-    monkeypatch.setattr(trainer.feeder, "samples", lambda _: (samples, changed))
+    monkeypatch.setattr(trainer.loader, "samples", lambda _: (samples, changed))
     other, after = seen(trainer)
     assert set(other.targets.tolist()) == {77} != set(text.targets.tolist())
     assert all(map(torch.equal, before, after))
@@ -151,7 +151,7 @@ def test_what_a_family_cannot_do_is_refused_before_training(tmp_path, shared_dat
 def test_a_packed_row_keeps_each_texts_band(tmp_path):
     lm, _ = load(tmp_path, "gpt_neo", attention_types=[[["local"], 1]], num_hidden_layers=1, window_size=3)
     texts = [[[0, first, 6, 7, 8, 1], [0, 9, 1]] for first in (5, 50)]
-    states = [model.read(batch.text) for model, batch in (text_only(lm, NextToken().on(own)) for own in texts)]
+    states = [model.encode_text(batch.text) for model, batch in (text_only(lm, NextToken().on(own)) for own in texts)]
     assert len(text_only(lm, NextToken().on(texts[0]))[1].text.tokens) == 1
     assert (states[0] != states[1]).any(1).tolist() == [False, True, True, True] + [False] * 5
 
@@ -160,7 +160,7 @@ def test_the_balance_loss_is_transformers_own_for_each_layer(tmp_path):
     lm, _ = load(tmp_path, "olmoe", num_experts=4, num_experts_per_tok=1)
     model, batch = text_only(lm, NextToken().on(CAPTIONS))
     balance = objective("balance")
-    terms = balance.compare(*balance.features(model, batch, model(batch)), None, Ranks())
+    terms = balance.compare(*balance.features(model, batch, model(batch)), None, Distributed())
     alone = [lm(torch.tensor([caption]), output_router_logits=True).router_logits for caption in CAPTIONS]
     layers = [torch.cat(logits) for logits in zip(*alone, strict=True)]
     torch.testing.assert_close(terms["balance"], sum(load_balancing_loss_func((own,), 4, 1) for own in layers) / 2)

@@ -9,12 +9,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
 
 import grounding
-from grounding.building import build_model
-from grounding.checkpoints import collected
-from grounding.metrics import FlopCounter
-from grounding.preparation import prepare
-from grounding.ranks import Ranks
-from grounding.trainer import Trainer
+from grounding.data.preparation import prepare
+from grounding.distributed import Distributed
+from grounding.model.building import build_model
+from grounding.training.checkpoints import collected
+from grounding.training.loop import Trainer
+from grounding.training.metrics import FlopCounter
 from grounding_encoders.hardware import choose_device, training_dtype
 from grounding_encoders.tokenization import load_tokenizer
 from helpers import DROPOUT, ONE_TASK, picture, write_tar
@@ -25,7 +25,7 @@ WORDS = {
     "train.read_every": 1,
     "model.image_projection": {"patches": True, "hidden": 8},
 }
-ALONE = Ranks()
+ALONE = Distributed()
 
 
 def uneven_data(folder):
@@ -56,16 +56,16 @@ def trainer_for(overrides, ranks=ALONE):
 def gradients(overrides, ranks=ALONE):
     """With the loss terms."""
     trainer = trainer_for(overrides, ranks)
-    terms = trainer.learner.backpropagate(trainer.feeder.step(0), trainer.stage.weights)
+    terms = trainer.accumulator.backpropagate(trainer.loader.step(0), trainer.stage.weights)
     found = {name: parameter.grad.view(parameter.shape) for name, parameter in trainer.model.named_parameters()}
-    found |= {name: ranks.total(term) for name, term in terms.items()}
+    found |= {name: ranks.all_reduce(term) for name, term in terms.items()}
     return {name: tensor.flatten() for name, tensor in collected(found, ranks).items()}
 
 
 def features_of_both_passes(overrides):
     trainer, seen = trainer_for(overrides), []
-    trainer.learner.network.register_forward_hook(lambda _, __, output: seen.append(output[0]))
-    trainer.learner.backpropagate(trainer.feeder.step(0), trainer.stage.weights)
+    trainer.accumulator.network.register_forward_hook(lambda _, __, output: seen.append(output[0]))
+    trainer.accumulator.backpropagate(trainer.loader.step(0), trainer.stage.weights)
     return seen[: len(seen) // 2], seen[len(seen) // 2 :]
 
 
@@ -133,7 +133,7 @@ def test_a_step_reads_no_value_back_and_never_holds_all_logits(tmp_path, monkeyp
                 logit_rows.append(result.numel() // vocabulary)
             return result
 
-    step = trainer.feeder.step(0)
+    step = trainer.loader.step(0)
     with Watch():
         trainer.take_step(step)
     # Indexing waits only if the index is a mask, and then it calls nonzero.
@@ -146,5 +146,5 @@ def test_the_flop_count_is_torchs(tmp_path):
     )
     for counter in (ours := FlopCounter()), (theirs := FlopCounterMode(display=False)):
         with counter:
-            trainer.learner.backpropagate(trainer.feeder.step(0), trainer.stage.weights)
+            trainer.accumulator.backpropagate(trainer.loader.step(0), trainer.stage.weights)
     assert ours.total == theirs.get_total_flops() > 0

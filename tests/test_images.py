@@ -7,7 +7,7 @@ import pytest
 from PIL import Image, ImageCms
 
 import grounding
-from grounding.image_store import square_pixels
+from grounding.data.image_cache import square_pixels
 from grounding_datasets.images import BadImage, decode, thumbnail
 from helpers import encoded, pairs, picture, write_tar
 

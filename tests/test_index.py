@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 
 import grounding
 from grounding import GroundingError
-from grounding.using.index_folder import IndexFolder
-from grounding.using.searching import nearest
+from grounding.inference.index_folder import IndexFolder
+from grounding.inference.searching import nearest
 from grounding_eval.retrieval import unit_length
 from helpers import picture, write_tar
 

@@ -3,7 +3,7 @@ import tracemalloc
 import pytest
 
 import grounding
-from grounding.preparation import prepare
+from grounding.data.preparation import prepare
 from grounding_datasets.world import World
 from grounding_eval.leaks import LeakAudit, words_of
 from grounding_eval.questions import Question, Task, continuations

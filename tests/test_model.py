@@ -10,14 +10,14 @@ from hypothesis import strategies as st
 from open_clip.loss import ClipLoss, SigLipLoss
 
 import grounding
-from grounding.batches import Batch, Packing, Pairing, TextBatch, pack_rows, seats_for
-from grounding.building import build_model
-from grounding.exercises import NextToken
-from grounding.model import JointModel
+from grounding.distributed import Distributed
+from grounding.model.batch import Batch, Packing, Pairing, TextBatch, image_index, pack_rows
+from grounding.model.building import build_model
+from grounding.model.joint import JointModel
+from grounding.model.targets import NextToken
 from grounding.objectives import objective
-from grounding.ranks import Ranks
 from grounding_encoders import layers, output_layer
-from grounding_encoders.hubs import HubCorrection
+from grounding_encoders.hubness import HubCorrection
 from grounding_encoders.text import MASKABLE_ARCHITECTURES, load_language_model
 from grounding_encoders.tokenization import encode_captions, first_words_whole, load_tokenizer
 from grounding_encoders.vision import build_vision_tower
@@ -46,7 +46,7 @@ def model(tokenizer):
 
 def batch_of(captions, packing=PACKED):
     images = torch.randint(256, (len(captions), 32, 32, 3), generator=torch.Generator().manual_seed(0))
-    seats = seats_for([len(caption) - 1 for caption in captions], torch.as_tensor)
+    seats = image_index([len(caption) - 1 for caption in captions], torch.as_tensor)
     return Batch(TextBatch.of(NextToken().on(captions), packing, torch.as_tensor), images, seats)
 
 
@@ -66,7 +66,7 @@ def test_contrastive_losses_and_gradients_equal_open_clips(tokenizer, name):
     captions = [[0, 5 + number, 1] for number in range(9)]
     batch, pairing = batch_of(captions), pairing_of(range(9), [[caption] for caption in captions])
     outputs = model(batch)
-    ours = objective(name).compare(*objective(name).features(model, batch, outputs), pairing, Ranks())[name]
+    ours = objective(name).compare(*objective(name).features(model, batch, outputs), pairing, Distributed())[name]
     features = model.image_features(outputs.image_tokens), model.text_features(batch.text, outputs.text_states)
     peer = SigLipLoss() if name == "siglip" else ClipLoss()
     theirs = peer(*features, model.logit_scale, model.bridge.logit_bias)
@@ -83,7 +83,7 @@ def test_pairs_that_share_an_image_or_a_caption_are_not_negatives(name):
     def loss(pairing):
         directions = 2 * torch.eye(3) - 1
         images, texts = torch.eye(3)[[0, 0, 1, 1, 2]], directions[[0, 0, 1, 1, 2, 2]]
-        return objective(name).compare(100 * images, texts, pairing, Ranks())[name]
+        return objective(name).compare(100 * images, texts, pairing, Distributed())[name]
 
     assert loss(pairing_of([7, 7, 8, 9, 10], [[[1]], [[2]], [[3]], [[3]], [[4], [5]]])) < 1e-6
     assert loss(pairing_of([6, 7, 8, 9, 10], [[[1]], [[2]], [[3]], [[3]], [[4], [5]]])) > 0.1
@@ -92,7 +92,9 @@ def test_pairs_that_share_an_image_or_a_caption_are_not_negatives(name):
 
 def test_a_batch_with_no_negatives_has_no_loss_and_finite_gradients():
     images = torch.ones(2, 3, requires_grad=True)
-    loss = objective("contrastive").compare(images, images, pairing_of([7, 7], [[[1]], [[2]]]), Ranks())["contrastive"]
+    loss = objective("contrastive").compare(images, images, pairing_of([7, 7], [[[1]], [[2]]]), Distributed())[
+        "contrastive"
+    ]
     assert loss == 0 and not torch.autograd.grad(loss, images)[0].any()
 
 
@@ -113,7 +115,7 @@ def test_no_position_sees_the_future_or_another_sample_of_its_row(model):
         assert len(batch.text.tokens) == 1
         outputs = model(batch)
         blind = batch.text.predictors(outputs.text_states)
-        return torch.stack([blind, model.sight(blind, outputs.image_tokens, batch.seats)])
+        return torch.stack([blind, model.caption_states(blind, outputs.image_tokens, batch.seats)])
 
     before, after = states([[0, 5, 6, 7, 8, 1], [0, 9, 1]]), states([[0, 5, 6, 70, 80, 1], [0, 9, 1]])
     moved = (before - after).abs().amax(-1) > 1e-6
@@ -156,7 +158,7 @@ def test_captions_that_share_one_pass_of_their_image_lose_the_same(model):
     captions = [[0, 5, 6, 1], [0, 9, 1], [0, 7, 8, 9, 1]]
     apart, shared = batch_of(captions), batch_of(captions)
     apart.images, shared.images = apart.images[[0, 0, 1]], shared.images[:2]
-    shared.seats = seats_for([3 + 2, 4], torch.as_tensor)
+    shared.seats = image_index([3 + 2, 4], torch.as_tensor)
     assert losses(model, shared) == pytest.approx(losses(model, apart), abs=1e-5)
 
 

@@ -45,7 +45,7 @@ def imports():
 
 
 def test_there_is_no_import_cycle(imports):
-    assert "grounding.trainer" in graphlib.TopologicalSorter(imports).static_order()
+    assert "grounding.training.loop" in graphlib.TopologicalSorter(imports).static_order()
 
 
 def test_no_package_imports_a_higher_one(imports):

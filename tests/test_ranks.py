@@ -14,9 +14,9 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import grounding
-from grounding.image_store import ImageStore
-from grounding.ranks import join
-from grounding.trainer import Trainer
+from grounding.data.image_cache import ImageCache
+from grounding.distributed import join
+from grounding.training.loop import Trainer
 from helpers import COLOR, DROPOUT, ONE_TASK, SAY, as_options, pairs, read_rows, stored, write_tar
 from test_gradients import SIGLIP, gradients, uneven_data
 
@@ -53,7 +53,7 @@ def each_rank(folder):
         grounding.train(None, out=folder / f"{method}-said", overrides=SAYING | {"train.parallel": method})
 
         def stopping(trainer, step, take_step=Trainer.take_step):
-            if trainer.progress.step == 2 and ranks.number == 1:
+            if trainer.progress.step == 2 and ranks.rank == 1:
                 signal.raise_signal(signal.SIGTERM)
             return take_step(trainer, step)
 
@@ -67,14 +67,14 @@ def each_rank(folder):
         data = {"data": {"train": str(folder / layout)}, "train.batch_size": 6}
         config, read = grounding.load_config(overrides=ONE_TASK | data).for_run("grounded", 0), []
 
-        def note(store, images, get=ImageStore.get, read=read):
+        def note(store, images, get=ImageCache.get, read=read):
             read.extend(int(shard.captions(row)[0].split()[1]) for shard, row in images)
             return get(store, images)
 
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(ImageStore, "get", note)
+            patch.setattr(ImageCache, "get", note)
             grounding.train(config, out=folder / f"{layout} run", overrides={"train.steps": sum(sizes) // 6})
-        (folder / f"{layout}-{ranks.number}.json").write_text(json.dumps(read))
+        (folder / f"{layout}-{ranks.rank}.json").write_text(json.dumps(read))
 
 
 @pytest.fixture(scope="module")

@@ -16,10 +16,10 @@ from scipy.special import log_softmax
 
 import grounding
 from grounding import UsageError
+from grounding.distributed import Distributed
 from grounding.objectives import objective
-from grounding.ranks import Ranks
-from grounding.saying.probe import fit_probe
-from grounding.trainer import Trainer
+from grounding.training.loop import Trainer
+from grounding.training.stages.say.probe import fit_probe
 from grounding_datasets.nouns import mentions
 from grounding_datasets.world import PROPERTIES, World
 from grounding_encoders.layers import blocks_of, results_of, states_in
@@ -234,7 +234,9 @@ def test_the_token_level_loss_equals_a_loop_over_tokens(tokenizer):  # noqa: F81
     captions, loss = [[0, 5, 6, 1], [0, 9, 1], [0, 7, 8, 9, 1]], objective("token_contrastive")
     batch = batch_of(captions)
     outputs = model(batch)
-    ours = loss.compare(*loss.features(model, batch, outputs), pairing_of(range(3), [[c] for c in captions]), Ranks())
+    ours = loss.compare(
+        *loss.features(model, batch, outputs), pairing_of(range(3), [[c] for c in captions]), Distributed()
+    )
     images, logits = model.image_features(outputs.image_tokens) * model.logit_scale, []
     for caption in captions:
         early = model.text(torch.tensor([caption]), output_hidden_states=True).hidden_states[1][0, 1:]

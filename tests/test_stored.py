@@ -28,7 +28,7 @@ def test_its_run_gives_the_same_recall():
 
 
 def test_its_checkpoint_goes_on_to_the_same_weights(tmp_path, monkeypatch):
-    from grounding.trainer import Trainer
+    from grounding.training.loop import Trainer
 
     train = Trainer.train
 

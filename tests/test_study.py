@@ -9,7 +9,7 @@ import pytest
 import yaml
 
 import grounding
-from grounding.config_files import shipped_configs
+from grounding.config.files import shipped_configs
 from grounding_datasets.shards import open_shards
 from grounding_datasets.world import PROPERTIES, World
 from grounding_eval.tasks import load_tasks

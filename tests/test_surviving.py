@@ -13,7 +13,7 @@ import torch
 
 import grounding
 from grounding.run_folder import read_metrics, sole_writer
-from grounding.scheduling import seats
+from grounding.study.workers import seats
 from helpers import DROPOUT, ONE_TASK, as_options, stored
 
 # Wide, so that writing a checkpoint takes long enough to be hit.
@@ -36,7 +36,7 @@ def test_ten_kills_change_no_bit(tmp_path):
     grounding.train(None, out=tmp_path / "whole", overrides=KILLED)
     run, rng, during_a_write = tmp_path / "killed", random.Random(0), 0
     starter = multiprocessing.get_context("forkserver")  # It imports torch once for all ten.
-    starter.set_forkserver_preload(["grounding.runs", "transformers.models.gpt2.modeling_gpt2", "torch._dynamo"])
+    starter.set_forkserver_preload(["grounding.study.run", "transformers.models.gpt2.modeling_gpt2", "torch._dynamo"])
     for kill in range(10):
         reached = last_step(run)
         process = starter.Process(target=grounding.train, args=(None,), kwargs={"out": run, "overrides": KILLED})
@@ -115,7 +115,7 @@ def test_sigterm_to_a_study_saves_every_run_in_progress(tmp_path):
     ],
 )
 def test_runs_are_spread_over_what_the_machine_has(monkeypatch, cores, gpus, settings, expected):
-    monkeypatch.setattr("grounding.scheduling.core_count", lambda: cores)
+    monkeypatch.setattr("grounding.study.workers.core_count", lambda: cores)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: gpus > 0)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: gpus)
     monkeypatch.setattr(torch.backends.mps, "is_available", lambda: False)

@@ -7,10 +7,10 @@ import torch
 
 import grounding
 from grounding import GroundingError
-from grounding.feeding import Feeder
-from grounding.model import JointModel
-from grounding.preparation import prepare
-from grounding.trainer import Trainer
+from grounding.data.loader import Loader
+from grounding.data.preparation import prepare
+from grounding.model.joint import JointModel
+from grounding.training.loop import Trainer
 from helpers import (
     DROPOUT,
     ONE_TASK,
@@ -92,7 +92,7 @@ def test_a_frozen_tower_decodes_nothing_twice_and_any_change_renews_its_cache(pr
 def test_a_fine_tuned_tower_gives_the_same_run_with_and_without_the_pixel_cache(pretrained, tmp_path, monkeypatch):
     overrides = pretrained | {"model.vision.mode": "finetune"}
     grounding.train(None, out=tmp_path / "cached", overrides=overrides)
-    monkeypatch.setattr("grounding.image_store.MOST_CACHED_PIXEL_BYTES", 0)
+    monkeypatch.setattr("grounding.data.image_cache.MOST_CACHED_PIXEL_BYTES", 0)
     grounding.train(None, out=tmp_path / "decoded", overrides=overrides)
     assert stored(tmp_path / "cached") == stored(tmp_path / "decoded")
 
@@ -126,14 +126,14 @@ def test_a_run_stopped_twice_equals_an_unbroken_one_and_another_seed_does_not(tm
 def test_a_nan_loss_stops_the_run_and_keeps_the_last_good_checkpoint(tmp_path, monkeypatch):
     from safetensors.torch import load_file
 
-    make = Feeder.step
+    make = Loader.step
 
-    def poisoned(feeder, number):
-        step = make(feeder, number)
+    def poisoned(loader, number):
+        step = make(loader, number)
         step.parts[0].images = step.parts[0].images * (torch.nan if number == 2 else 1)
         return step
 
-    monkeypatch.setattr(Feeder, "step", poisoned)
+    monkeypatch.setattr(Loader, "step", poisoned)
     with pytest.raises(GroundingError, match="diverged"):
         grounding.train(None, out=tmp_path, overrides=ONE_TASK | {"train.checkpoint_every": 2})
     assert all(tensor.isfinite().all() for tensor in load_file(tmp_path / "checkpoint.safetensors").values())

@@ -17,9 +17,9 @@ from safetensors.torch import load_file, save_file
 
 import grounding
 from grounding import GroundingError, UsageError
-from grounding.batches import Packing, TextBatch, seats_for
-from grounding.building import load_model
-from grounding.image_store import square_pixels
+from grounding.data.image_cache import square_pixels
+from grounding.model.batch import Packing, TextBatch, image_index
+from grounding.model.building import load_model
 from grounding_datasets.world import World
 from helpers import encoded, tiny_model, write_tar
 
@@ -134,9 +134,11 @@ def test_greedy_and_beam_captions_equal_a_search_with_no_cache(study, scenes):
 
     @torch.no_grad()
     def next_logprobs(tokens, path):
-        seen = model.look(torch.from_numpy(square_pixels(path.read_bytes(), 32))[None])
-        states = model.read(TextBatch.to_read([tokens], Packing(32, 0), torch.as_tensor))[-1:]
-        return model.output_layer.logits(model.sight(states, seen, seats_for([1], torch.as_tensor)))[0].log_softmax(0)
+        seen = model.encode_image(torch.from_numpy(square_pixels(path.read_bytes(), 32))[None])
+        states = model.encode_text(TextBatch.to_read([tokens], Packing(32, 0), torch.as_tensor))[-1:]
+        return model.output_layer.logits(model.caption_states(states, seen, image_index([1], torch.as_tensor)))[
+            0
+        ].log_softmax(0)
 
     def search(path, width, length):
         beams = [(0.0, [tokenizer.bos_token_id])]

@@ -7,8 +7,8 @@ from scipy import stats
 
 import grounding
 from grounding import GroundingError
-from grounding.config_sections import Verdict
-from grounding.verdict import analyze
+from grounding.analysis.contrasts import analyze
+from grounding.config.sections.evaluation import Verdict
 from grounding_eval.scores import read_scores
 from grounding_eval.statistics import Clustering, Noise, holm, paired_estimate
 from helpers import find, write_rows

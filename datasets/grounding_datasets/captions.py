@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from grounding_datasets.errors import GroundingError
+from grounding_datasets.common.errors import GroundingError
 
 MAX_CAPTION_CHARACTERS = 10_000
 # The keys under which other tools put the text when a caption is an object.

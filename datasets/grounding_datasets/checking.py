@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 from PIL import Image, ImageDraw
 
-from grounding_datasets.errors import UsageError
-from grounding_datasets.files import StrPath, as_strings, atomic, cache_dir, digest
+from grounding_datasets.common.errors import UsageError
+from grounding_datasets.common.files import StrPath, as_strings, atomic, cache_dir, digest
+from grounding_datasets.common.progress import chunks
 from grounding_datasets.images import thumbnail
-from grounding_datasets.progress import chunks
 from grounding_datasets.shard_index import Problem
 from grounding_datasets.shards import Shards, survey
 

@@ -6,9 +6,9 @@ from pathlib import Path
 
 import numpy as np
 
-from grounding_datasets.errors import GroundingError
-from grounding_datasets.files import atomic, cache_dir, digest
-from grounding_datasets.progress import bar, chunks
+from grounding_datasets.common.errors import GroundingError
+from grounding_datasets.common.files import atomic, cache_dir, digest
+from grounding_datasets.common.progress import bar, chunks
 from grounding_datasets.sampling import shuffled_range
 
 

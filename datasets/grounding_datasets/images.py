@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageCms, ImageOps, ImageStat
 
-from grounding_datasets.errors import GroundingError, reason
+from grounding_datasets.common.errors import GroundingError, reason
 
 MAX_PIXELS = 80_000_000
 MAX_IMAGE_BYTES = 64 * 2**20

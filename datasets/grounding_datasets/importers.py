@@ -10,8 +10,8 @@ from typing import Any
 
 from grounding_datasets import images
 from grounding_datasets.captions import MAX_CAPTION_CHARACTERS
-from grounding_datasets.errors import GroundingError, UsageError
-from grounding_datasets.files import is_litter, read_json, read_text
+from grounding_datasets.common.errors import GroundingError, UsageError
+from grounding_datasets.common.files import is_litter, read_json, read_text
 from grounding_datasets.tables import WORKBOOK_SUFFIXES, Row, column_name, read_rows
 
 IMAGE_COLUMNS = ["filepath", "file_path", "file_name", "filename", "image", "image_path", "image_name", "image_file"]

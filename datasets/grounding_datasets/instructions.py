@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from grounding_datasets.errors import GroundingError
+from grounding_datasets.common.errors import GroundingError
 from grounding_datasets.tables import plain_text, read_rows
 
 Instruction = tuple[str, str]  # with its answer

@@ -18,8 +18,8 @@ from braceexpand import braceexpand
 from filelock import FileLock
 
 from grounding_datasets import remote
-from grounding_datasets.errors import GroundingError, UsageError, reason
-from grounding_datasets.files import atomic, cache_dir, digest, file_stamp, is_litter, read_versioned
+from grounding_datasets.common.errors import GroundingError, UsageError, reason
+from grounding_datasets.common.files import atomic, cache_dir, digest, file_stamp, is_litter, read_versioned
 
 SHARD_SUFFIXES = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
 MAX_SHARDS = 100_000

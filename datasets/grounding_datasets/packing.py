@@ -16,21 +16,21 @@ from PIL import Image
 
 from grounding_datasets import images, remote
 from grounding_datasets.captions import BadCaption, clean_captions
-from grounding_datasets.errors import GroundingError, UsageError, suggestion
-from grounding_datasets.files import (
+from grounding_datasets.common.errors import GroundingError, UsageError, suggestion
+from grounding_datasets.common.files import (
     StrPath,
     atomic,
     cache_dir,
     digest,
     file_stamp,
-    log,
     read_text,
     require_unused,
     write_jsonl,
 )
+from grounding_datasets.common.logs import log
+from grounding_datasets.common.progress import bar, chunks, core_count
 from grounding_datasets.importers import Columns, Entry, Rejected, files_under, is_image_name, read_source
 from grounding_datasets.locations import expand
-from grounding_datasets.progress import bar, chunks, core_count
 from grounding_datasets.shard_writer import Sample, write_shards
 from grounding_datasets.tables import read_rows
 

@@ -11,11 +11,11 @@ from typing import TypeVar
 from PIL import Image
 
 from grounding_datasets import images
-from grounding_datasets.errors import GroundingError
-from grounding_datasets.files import StrPath
+from grounding_datasets.common.errors import GroundingError
+from grounding_datasets.common.files import StrPath
+from grounding_datasets.common.progress import bar, chunks, core_count
 from grounding_datasets.importers import files_under, is_image_name
 from grounding_datasets.locations import expand, is_shard_name, shards_in
-from grounding_datasets.progress import bar, chunks, core_count
 from grounding_datasets.remote import is_remote
 from grounding_datasets.shard_index import NO_CAPTIONS
 from grounding_datasets.shards import Shard, open_shards

@@ -12,8 +12,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TypeVar
 
-from grounding_datasets.errors import GroundingError, UsageError, reason
-from grounding_datasets.files import atomic, cache_dir, file_sha256
+from grounding_datasets.common.errors import GroundingError, UsageError, reason
+from grounding_datasets.common.files import atomic, cache_dir, file_sha256
 
 T = TypeVar("T")
 

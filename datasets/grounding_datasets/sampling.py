@@ -6,8 +6,8 @@ from fractions import Fraction
 
 import numpy as np
 
-from grounding_datasets.errors import GroundingError
-from grounding_datasets.files import digest
+from grounding_datasets.common.errors import GroundingError
+from grounding_datasets.common.files import digest
 from grounding_datasets.shards import Shard, Shards
 
 # Shards that are read through the size-capped cache are shuffled this many at a time, so that each is fetched once

@@ -16,8 +16,8 @@ import pyarrow as pa
 
 from grounding_datasets import images
 from grounding_datasets.captions import BadCaption, clean_captions
-from grounding_datasets.errors import reason
-from grounding_datasets.files import atomic, cache_dir, digest, is_litter
+from grounding_datasets.common.errors import reason
+from grounding_datasets.common.files import atomic, cache_dir, digest, is_litter
 from grounding_datasets.locations import DamagedShard, ShardFile
 
 INDEX_VERSION = 1

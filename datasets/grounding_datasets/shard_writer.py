@@ -6,7 +6,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 
-from grounding_datasets.files import atomic, write_json
+from grounding_datasets.common.files import atomic, write_json
 from grounding_datasets.locations import MANIFEST, MANIFEST_FORMAT
 
 SAMPLES_PER_SHARD = 2000

@@ -8,10 +8,10 @@ from pathlib import Path
 import numpy as np
 
 from grounding_datasets import shard_index
-from grounding_datasets.errors import GroundingError
-from grounding_datasets.files import cache_dir, digest
+from grounding_datasets.common.errors import GroundingError
+from grounding_datasets.common.files import cache_dir, digest
+from grounding_datasets.common.progress import bar, core_count, in_processes
 from grounding_datasets.locations import ShardFile, find_shards, require_shards
-from grounding_datasets.progress import bar, core_count, in_processes
 from grounding_datasets.remote import is_remote
 from grounding_datasets.shard_index import Problem
 

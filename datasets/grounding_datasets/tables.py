@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from grounding_datasets.errors import GroundingError, reason
-from grounding_datasets.files import read_text
+from grounding_datasets.common.errors import GroundingError, reason
+from grounding_datasets.common.files import read_text
 
 SEPARATORS = ",\t;|"
 HEADER_SEARCH_LINES = 50

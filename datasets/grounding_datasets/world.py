@@ -13,7 +13,7 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from grounding_datasets.files import cache_dir, digest
+from grounding_datasets.common.files import cache_dir, digest
 from grounding_datasets.sampling import stream_seed
 from grounding_datasets.scenes import COLORS, DEPTHS, PLACES_ON_SLOPE, RADII, SHAPES, render
 from grounding_datasets.shard_writer import Sample, write_shards

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from grounding_datasets import images
-from grounding_datasets.errors import GroundingError
-from grounding_datasets.progress import chunks
+from grounding_datasets.common.errors import GroundingError
+from grounding_datasets.common.progress import chunks
 from grounding_encoders.hub import load_pretrained, loading
 from grounding_encoders.tokenization import require_vocabulary
 

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from grounding_datasets.errors import UsageError
+from grounding_datasets.common.errors import UsageError
 
 
 def choose_device(name: str = "auto") -> torch.device:

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 
-class Seats(NamedTuple):
+class ImageIndex(NamedTuple):
     """Which image each text state looks at. States sit in an [images, most] grid during attention alone."""
 
     numbers: Tensor  # [states]
@@ -28,7 +28,7 @@ class CrossAttentionBlock(nn.Module):
         for parameter in (*self.attended.parameters(), *self.contract.parameters()):
             nn.init.zeros_(parameter)
 
-    def forward(self, text: Tensor, image: Tensor, seats: Seats, kept: dict[nn.Module, Tensor] | None) -> Tensor:
+    def forward(self, text: Tensor, image: Tensor, seats: ImageIndex, kept: dict[nn.Module, Tensor] | None) -> Tensor:
         keys_and_values = self.key_value(image) if kept is None else kept[self]
         queries = self.query(text)
         seated = queries.new_zeros(len(image) * seats.most, queries.shape[1]).index_copy(0, seats.numbers, queries)
@@ -41,7 +41,7 @@ class CrossAttentionBlock(nn.Module):
         return text + self.contract(self.expand(text))
 
 
-class SightedHead(nn.Module):
+class CaptionHead(nn.Module):
     """What seeing the image adds to each of the tower's hidden states, before the tower's own output layer."""
 
     def __init__(self, text_width: int, image_width: int, width: int, heads: int, layers: int) -> None:
@@ -54,7 +54,9 @@ class SightedHead(nn.Module):
         image = self.image_norm(image)
         return {block: block.get_submodule("key_value")(image) for block in self.blocks}
 
-    def forward(self, text: Tensor, image: Tensor, seats: Seats, kept: dict[nn.Module, Tensor] | None = None) -> Tensor:
+    def forward(
+        self, text: Tensor, image: Tensor, seats: ImageIndex, kept: dict[nn.Module, Tensor] | None = None
+    ) -> Tensor:
         """`text` is [states, text width] and `image` is [images, tokens, image width]."""
         sighted, image = text, self.image_norm(image) if kept is None else image
         for block in self.blocks:

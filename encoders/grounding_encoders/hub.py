@@ -9,7 +9,7 @@ from typing import Any
 import torch
 import transformers
 
-from grounding_datasets.errors import GroundingError, UsageError, reason, suggestion
+from grounding_datasets.common.errors import GroundingError, UsageError, reason, suggestion
 
 transformers.logging.set_verbosity_error()
 transformers.logging.disable_progress_bar()

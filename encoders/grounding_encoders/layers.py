@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from grounding_datasets.errors import UsageError, reason
+from grounding_datasets.common.errors import UsageError, reason
 
 
 def blocks_of(network: nn.Module) -> list[nn.Module]:

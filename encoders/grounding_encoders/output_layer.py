@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from grounding_datasets.errors import GroundingError
+from grounding_datasets.common.errors import GroundingError
 from grounding_encoders.text import read_and_predict
 
 LOGITS_AT_ONCE = {"cpu": 2**23, "mps": 2**25, "cuda": 2**27}
@@ -67,9 +67,9 @@ class _CrossEntropy(torch.autograd.Function):
         kind = states.device.type
         dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else weight.dtype
         cast_weight, loss = weight.to(dtype), weight.new_zeros(())
-        of_states: Any = torch.empty_like(states) if wanted[0] else None
-        of_weight: Any = torch.zeros_like(weight) if wanted[1] else None
-        of_bias: Any = weight.new_zeros(len(weight)) if wanted[2] else None
+        grad_states: Any = torch.empty_like(states) if wanted[0] else None
+        grad_weight: Any = torch.zeros_like(weight) if wanted[1] else None
+        grad_bias: Any = weight.new_zeros(len(weight)) if wanted[2] else None
         chunks = max(1, math.ceil(len(states) * len(weight) / LOGITS_AT_ONCE[kind]))
         size = max(1, math.ceil(len(states) / chunks))
         for first in range(0, len(states), size):
@@ -80,20 +80,20 @@ class _CrossEntropy(torch.autograd.Function):
             loss -= logprobs.gather(1, right).sum()
             if not any(wanted):
                 continue
-            of_logits = logprobs.exp_().scatter_add_(1, right, logprobs.new_full(right.shape, -1))
-            of_logits = (of_logits if slope is None else of_logits.mul_(slope)).to(dtype)
+            grad_logits = logprobs.exp_().scatter_add_(1, right, logprobs.new_full(right.shape, -1))
+            grad_logits = (grad_logits if slope is None else grad_logits.mul_(slope)).to(dtype)
             if wanted[0]:
-                of_states[first : first + size] = of_logits @ cast_weight
+                grad_states[first : first + size] = grad_logits @ cast_weight
             if wanted[1] and dtype == weight.dtype:
-                of_weight.addmm_(of_logits.T, chunk)
+                grad_weight.addmm_(grad_logits.T, chunk)
             elif wanted[1]:
-                of_weight += of_logits.T @ chunk
+                grad_weight += grad_logits.T @ chunk
             if wanted[2]:
-                of_bias += of_logits.sum(0)
-        context.gradients, context.scale = (of_states, of_weight, of_bias), layer.scale
+                grad_bias += grad_logits.sum(0)
+        context.gradients, context.scale = (grad_states, grad_weight, grad_bias), layer.scale
         return loss
 
     @staticmethod
-    def backward(context: Any, of_loss: Tensor) -> tuple[Tensor | None, ...]:
-        gradients, factor = vars(context).pop("gradients"), of_loss * context.scale
+    def backward(context: Any, grad_loss: Tensor) -> tuple[Tensor | None, ...]:
+        gradients, factor = vars(context).pop("gradients"), grad_loss * context.scale
         return *(None if gradient is None else gradient.mul_(factor) for gradient in gradients), None, None, None

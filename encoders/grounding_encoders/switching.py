@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from grounding_datasets.errors import UsageError
+from grounding_datasets.common.errors import UsageError
 from grounding_encoders.layers import blocks_of
 
 Switch = AbstractContextManager[Any]

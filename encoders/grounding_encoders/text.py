@@ -6,7 +6,7 @@ import torch
 import transformers
 from torch import Tensor
 
-from grounding_datasets.errors import GroundingError, UsageError
+from grounding_datasets.common.errors import GroundingError, UsageError
 from grounding_encoders.hub import build_config, load_pretrained, loading
 from grounding_encoders.tokenization import end_token, start_token
 

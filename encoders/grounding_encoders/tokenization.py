@@ -7,7 +7,7 @@ from typing import Any
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
-from grounding_datasets.errors import GroundingError
+from grounding_datasets.common.errors import GroundingError
 from grounding_encoders.hub import loading
 
 START, END, MASK, PAD = "<|start|>", "<|end|>", "<|mask|>", "<|pad|>"

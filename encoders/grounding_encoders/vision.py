@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from grounding_datasets.errors import GroundingError
+from grounding_datasets.common.errors import GroundingError
 from grounding_encoders.hub import build_config, load_pretrained, loading
 
 IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)

@@ -4,7 +4,7 @@ import random
 from collections import defaultdict
 from dataclasses import replace
 
-from grounding_datasets.errors import UsageError
+from grounding_datasets.common.errors import UsageError
 from grounding_datasets.sampling import stream_seed
 from grounding_eval.questions import Question, Request, Task, answered, continuations
 

@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple, Protocol
 
 import numpy as np
 
-from grounding_datasets.files import digest
+from grounding_datasets.common.files import digest
 
 Request = tuple[str, str]  # context, continuation
 BLANK, SEPARATOR = "[MASK]", "[SEP]"  # A context may mark where its choice goes, and then where BERT's segments meet.

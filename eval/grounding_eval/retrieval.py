@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from grounding_datasets.errors import GroundingError
+from grounding_datasets.common.errors import GroundingError
 
 RANKS = (1, 5, 10)
 TIE_RULE = "Candidates within 1e-6 of the best right one are tied, and count as a random order would on average."

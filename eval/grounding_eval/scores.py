@@ -10,8 +10,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.json
 
-from grounding_datasets.errors import GroundingError
-from grounding_datasets.files import read_versioned, write_json, write_jsonl
+from grounding_datasets.common.errors import GroundingError
+from grounding_datasets.common.files import read_versioned, write_json, write_jsonl
 from grounding_datasets.tables import read_rows
 from grounding_eval.questions import Task
 

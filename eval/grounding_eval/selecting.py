@@ -2,8 +2,8 @@
 
 from dataclasses import replace
 
-from grounding_datasets.errors import UsageError
-from grounding_datasets.files import digest
+from grounding_datasets.common.errors import UsageError
+from grounding_datasets.common.files import digest
 from grounding_eval.leaks import words_of
 from grounding_eval.prompting import first_items
 from grounding_eval.questions import Question, Task

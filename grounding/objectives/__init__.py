@@ -11,12 +11,6 @@ A term with a `/` in its name is only logged.
 import importlib
 from typing import Any
 
-# Each objective's module, and the input that an arm must have for it to apply.
-OBJECTIVES = {"blind": "captions", "contrastive": "images", "caption": "images", "replay": "corpus", "siglip": "images"}
-OBJECTIVES |= {"token_contrastive": "images", "imagine": "images", "distill": "captions", "balance": "captions"}
-OBJECTIVES |= {"say": "a later stage", "instruct": "a later stage"}
-ON_BY_DEFAULT = ("blind", "contrastive", "caption", "replay")
-
 
 def objective(name: str) -> Any:
     """Imported on use, so that reading a config does not import torch."""

@@ -4,9 +4,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from grounding.batches import Batch, Pairing
-from grounding.model import JointModel, Outputs
-from grounding.ranks import Ranks
+from grounding.distributed import Distributed
+from grounding.model.batch import Batch, Pairing
+from grounding.model.joint import JointModel, Outputs
 
 
 def features(model: JointModel, batch: Batch, outputs: Outputs) -> tuple[Tensor, Tensor]:
@@ -18,9 +18,9 @@ def features(model: JointModel, batch: Batch, outputs: Outputs) -> tuple[Tensor,
     return torch.stack(counts)[None].float(), torch.stack(chances)[None]
 
 
-def compare(counts: Tensor, chances: Tensor, pairing: Pairing | None, ranks: Ranks) -> dict[str, Tensor]:
+def compare(counts: Tensor, chances: Tensor, pairing: Pairing | None, ranks: Distributed) -> dict[str, Tensor]:
     """The mean over layers, which is 1 if the experts are used evenly. Each expert's share of its layer is logged."""
-    used, meant = (F.normalize(ranks.total(each.sum(0)), p=1, dim=1) for each in (counts, chances))
+    used, meant = (F.normalize(ranks.all_reduce(each.sum(0)), p=1, dim=1) for each in (counts, chances))
     terms = {"balance": used.shape[1] * (used * meant).sum(1).mean(), "experts/busiest": used.max()}
     terms |= {f"experts/{layer}/{expert}": share for layer, own in enumerate(used) for expert, share in enumerate(own)}
-    return {name: term / ranks.count for name, term in terms.items()}
+    return {name: term / ranks.world_size for name, term in terms.items()}

@@ -2,11 +2,11 @@
 
 from torch import Tensor
 
-from grounding.batches import Batch
-from grounding.model import JointModel, Outputs
+from grounding.model.batch import Batch
+from grounding.model.joint import JointModel, Outputs
 
 
 def losses(model: JointModel, batch: Batch, outputs: Outputs) -> dict[str, Tensor]:
     assert batch.seats is not None
-    sighted = model.sight(batch.text.predictors(outputs.text_states), outputs.image_tokens, batch.seats)
+    sighted = model.caption_states(batch.text.predictors(outputs.text_states), outputs.image_tokens, batch.seats)
     return {"caption": model.token_loss(batch.text, sighted)}

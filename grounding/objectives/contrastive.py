@@ -3,9 +3,9 @@
 import torch.nn.functional as F
 from torch import Tensor
 
-from grounding.batches import Batch, Pairing
-from grounding.model import JointModel, Outputs
-from grounding.ranks import Ranks
+from grounding.distributed import Distributed
+from grounding.model.batch import Batch, Pairing
+from grounding.model.joint import JointModel, Outputs
 
 NEVER = -1e9  # the logit of what is no candidate
 
@@ -16,10 +16,10 @@ def features(model: JointModel, batch: Batch, outputs: Outputs) -> tuple[Tensor,
     return images, model.text_features(batch.all_captions or batch.text, outputs.text_states)
 
 
-def compare(images: Tensor, texts: Tensor, pairing: Pairing, ranks: Ranks) -> dict[str, Tensor]:
+def compare(images: Tensor, texts: Tensor, pairing: Pairing, ranks: Distributed) -> dict[str, Tensor]:
     """Each right pair competes with the wrong ones alone, and never with another right one."""
-    all_images = ranks.gather(images, pairing.own_images, len(pairing.image_ids))
-    all_texts = ranks.gather(texts, pairing.own_captions, len(pairing.caption_ids))
+    all_images = ranks.all_gather(images, pairing.own_images, len(pairing.image_ids))
+    all_texts = ranks.all_gather(texts, pairing.own_captions, len(pairing.caption_ids))
     owners = pairing.own_image_of
     right = (images.index_select(0, owners) * texts).sum(1)
     wrong_texts = (images @ all_texts.T).masked_fill(pairing.matching(images=pairing.own_images), NEVER)

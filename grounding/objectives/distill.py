@@ -5,8 +5,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from grounding.batches import Batch
-from grounding.model import JointModel, Outputs
+from grounding.model.batch import Batch
+from grounding.model.joint import JointModel, Outputs
 from grounding_encoders.output_layer import LOGITS_AT_ONCE
 
 

@@ -4,8 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from grounding.batches import Batch
-from grounding.model import JointModel, Outputs
+from grounding.model.batch import Batch
+from grounding.model.joint import JointModel, Outputs
 
 
 def losses(model: JointModel, batch: Batch, outputs: Outputs) -> dict[str, Tensor]:

@@ -2,8 +2,8 @@
 
 from torch import Tensor
 
-from grounding.batches import Batch
-from grounding.model import JointModel, Outputs
+from grounding.model.batch import Batch
+from grounding.model.joint import JointModel, Outputs
 
 
 def losses(model: JointModel, batch: Batch, outputs: Outputs) -> dict[str, Tensor]:

@@ -2,8 +2,8 @@
 
 from torch import Tensor
 
-from grounding.batches import Batch
-from grounding.model import JointModel, Outputs
+from grounding.model.batch import Batch
+from grounding.model.joint import JointModel, Outputs
 from grounding.objectives.contrastive import NEVER
 
 

@@ -4,10 +4,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from grounding.batches import Batch, Pairing
-from grounding.model import JointModel, Outputs
+from grounding.distributed import Distributed
+from grounding.model.batch import Batch, Pairing
+from grounding.model.joint import JointModel, Outputs
 from grounding.objectives import contrastive
-from grounding.ranks import Ranks
 
 
 def features(model: JointModel, batch: Batch, outputs: Outputs) -> tuple[Tensor, Tensor]:
@@ -16,8 +16,8 @@ def features(model: JointModel, batch: Batch, outputs: Outputs) -> tuple[Tensor,
     return torch.cat([images, model.bridge.logit_bias.expand(len(images), 1)], 1), F.pad(texts, (0, 1), value=1)
 
 
-def compare(images: Tensor, texts: Tensor, pairing: Pairing, ranks: Ranks) -> dict[str, Tensor]:
-    all_images = ranks.gather(images, pairing.own_images, len(pairing.image_ids))
+def compare(images: Tensor, texts: Tensor, pairing: Pairing, ranks: Distributed) -> dict[str, Tensor]:
+    all_images = ranks.all_gather(images, pairing.own_images, len(pairing.image_ids))
     right = (images.index_select(0, pairing.own_image_of) * texts).sum(1)
     wrong = (all_images @ texts.T).masked_fill(pairing.matching(captions=pairing.own_captions), contrastive.NEVER)
     return {"siglip": (F.softplus(-right).sum() + F.softplus(wrong).sum()) / len(pairing.caption_ids)}

@@ -3,10 +3,10 @@
 import torch.nn.functional as F
 from torch import Tensor
 
-from grounding.batches import Batch, Pairing
-from grounding.model import JointModel, Outputs
+from grounding.distributed import Distributed
+from grounding.model.batch import Batch, Pairing
+from grounding.model.joint import JointModel, Outputs
 from grounding.objectives import contrastive
-from grounding.ranks import Ranks
 
 
 def features(model: JointModel, batch: Batch, outputs: Outputs) -> tuple[Tensor, Tensor]:
@@ -16,6 +16,6 @@ def features(model: JointModel, batch: Batch, outputs: Outputs) -> tuple[Tensor,
     return model.image_features(outputs.image_tokens) * model.logit_scale, F.normalize(tokens.float(), dim=-1)
 
 
-def compare(images: Tensor, tokens: Tensor, pairing: Pairing, ranks: Ranks) -> dict[str, Tensor]:
+def compare(images: Tensor, tokens: Tensor, pairing: Pairing, ranks: Distributed) -> dict[str, Tensor]:
     """Each token picks its image, and each image picks that token against those of other images' captions."""
     return {"token_contrastive": contrastive.compare(images, tokens, pairing.by_token(), ranks)["contrastive"]}

@@ -3,14 +3,14 @@
 from pathlib import Path
 from typing import Any
 
-from grounding.config import Config
-from grounding.config_files import sweep_points
+from grounding.config.files import sweep_points
+from grounding.config.schema import Config
 from grounding.reporting import page, text_formats
 from grounding.reporting.contents import gather
 from grounding.reporting.sweep import gather_sweep
 from grounding.reporting.wording import Report, all_tables, contrasts_table, scores_table, sweep_table
 from grounding.run_folder import point_path, read_run_config
-from grounding_datasets.files import StrPath, write_json, write_text
+from grounding_datasets.common.files import StrPath, write_json, write_text
 
 
 def report(study: StrPath) -> dict[str, Any]:

@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 import pyarrow.json
 
-from grounding.audits import audit
-from grounding.config import READOUTS, WORLD, Config
+from grounding.analysis.audits import audit
+from grounding.analysis.contrasts import analyze
+from grounding.config.schema import READOUTS, WORLD, Config
 from grounding.reporting.wording import answer
 from grounding.run_folder import is_finished, read_inputs, read_metrics, read_run_config, read_trained, run_path
-from grounding.verdict import analyze
-from grounding_datasets.errors import GroundingError
+from grounding_datasets.common.errors import GroundingError
 from grounding_datasets.remote import without_secrets
 from grounding_eval.scores import QUESTIONS, Scores, read_scores
 

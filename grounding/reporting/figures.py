@@ -13,7 +13,7 @@ from matplotlib.figure import Figure
 from matplotlib.transforms import offset_copy
 
 from grounding.reporting.wording import Report, by_part, part_name
-from grounding_datasets.files import atomic
+from grounding_datasets.common.files import atomic
 
 # Okabe and Ito's palette, which survives color blindness.
 _COLORS = {"base": "#8c8c8c", "text": "#e69f00", "shuffled": "#cc79a7", "grounded": "#0072b2"}

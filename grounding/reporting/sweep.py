@@ -3,12 +3,12 @@
 from pathlib import Path
 from typing import Any
 
-from grounding.config import Config
-from grounding.config_files import sweep_points
+from grounding.config.files import sweep_points
+from grounding.config.schema import Config
 from grounding.reporting.contents import REPORT_FORMAT
 from grounding.reporting.wording import Report, part_name
 from grounding.run_folder import point_path
-from grounding_datasets.errors import GroundingError
+from grounding_datasets.common.errors import GroundingError
 from grounding_datasets.remote import without_secrets
 
 

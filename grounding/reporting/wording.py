@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from grounding.config import Config
+from grounding.config.schema import Config
 
 Report = dict[str, Any]
 MISSING = "-"

@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from grounding_datasets.errors import GroundingError, UsageError
-from grounding_datasets.progress import chunks
+from grounding_datasets.common.errors import GroundingError, UsageError
+from grounding_datasets.common.progress import chunks
 from grounding_encoders.text import CAUSAL, context_window, family_of
 from grounding_encoders.tokenization import encode_plain
 from grounding_eval.questions import Request, Score, Task, split_request

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from grounding_datasets.progress import bar, chunks
+from grounding_datasets.common.progress import bar, chunks
 from grounding_encoders.text import longest_maskable, read_and_predict
 from grounding_encoders.tokenization import adds_start, start_token
 from grounding_eval.questions import Request, Score

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from transformers.modeling_outputs import BaseModelOutput
 
-from grounding_datasets.progress import bar, chunks
+from grounding_datasets.common.progress import bar, chunks
 from grounding_eval.questions import Score
 from grounding_eval.scoring.base import REQUESTS_AT_ONCE, BaseScorer, Parts, Result, require_tokens, sum_logprobs
 from grounding_eval.scoring.prefix_tree import Tokens

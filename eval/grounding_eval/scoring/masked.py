@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from grounding_datasets.progress import bar, chunks
+from grounding_datasets.common.progress import bar, chunks
 from grounding_encoders.text import read_and_predict
 from grounding_encoders.tokenization import end_token, mask_token, start_token
 from grounding_eval.questions import Score

@@ -10,8 +10,8 @@ from typing import Any
 
 import yaml
 
-from grounding_datasets.errors import GroundingError, UsageError, suggestion
-from grounding_datasets.files import expand_variables
+from grounding_datasets.common.errors import GroundingError, UsageError, suggestion
+from grounding_datasets.common.files import expand_variables
 from grounding_datasets.world import PROPERTIES, World
 from grounding_eval import prompting, selecting
 from grounding_eval.questions import Task

@@ -6,7 +6,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from grounding_datasets.errors import GroundingError
+from grounding_datasets.common.errors import GroundingError
 from grounding_datasets.tables import Row, plain_text, read_rows
 from grounding_eval.questions import Question, Task, continuations
 

@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from grounding_datasets import remote
-from grounding_datasets.errors import GroundingError
-from grounding_datasets.files import cache_dir
+from grounding_datasets.common.errors import GroundingError
+from grounding_datasets.common.files import cache_dir
 
 
 @cache

@@ -1,0 +1,1 @@
+"""Errors, logging, progress and file helpers, which all four packages use."""

@@ -1,0 +1,148 @@
+"""Where files are kept, and how they are read and written safely."""
+
+import hashlib
+import json
+import os
+import re
+import shutil
+import uuid
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import ftfy
+
+from grounding_datasets.common.errors import GroundingError, UsageError
+from grounding_datasets.common.logs import log
+
+_warn_once = cache(log.warning)
+
+StrPath = str | os.PathLike[str]
+
+
+def as_strings(paths: Iterable[StrPath] | StrPath) -> list[str]:
+    """One path or several, as a list."""
+    return [os.fspath(paths)] if isinstance(paths, str | os.PathLike) else [os.fspath(path) for path in paths]
+
+
+def cache_dir(kind: str) -> Path:
+    """A folder for things that can be made again. Users' data folders are never written to."""
+    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "grounding"
+    folder = Path(os.environ.get("GROUNDING_CACHE") or default).expanduser().absolute() / kind
+    folder.mkdir(parents=True, exist_ok=True)
+    return folder
+
+
+def expand_variables(path: str) -> str:
+    """Replace `${NAME}` and a leading `~`."""
+
+    def value(match: re.Match[str]) -> str:
+        if not os.environ.get(match[1]):
+            raise UsageError(f"{path} refers to {match[1]}, which is not set. Set it, or give the full path.")
+        return os.environ[match[1]]
+
+    return os.path.expanduser(re.sub(r"\$\{(\w+)\}", value, path))
+
+
+def digest(*parts: Any) -> str:
+    """A short, stable name for JSON-like values."""
+    return hashlib.sha256(json.dumps(parts, sort_keys=True, default=str).encode()).hexdigest()[:20]
+
+
+def file_sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def file_stamp(path: Path) -> tuple[str, int, int, int]:
+    """Changes whenever the file does. The change time catches edits that keep the size and modification time."""
+    status = path.stat()
+    return os.path.abspath(path), status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+@contextmanager
+def atomic(path: Path) -> Iterator[Path]:
+    """Yield a scratch path, for a file or a folder, that becomes `path` only if the block finishes."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    scratch = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
+    try:
+        yield scratch
+        for written in filter(Path.is_file, [scratch, *scratch.rglob("*")]):
+            with written.open("ab") as file:
+                os.fsync(file.fileno())
+        scratch.replace(path)
+    finally:
+        _remove(scratch)
+
+
+def remove_unfinished(folder: Path) -> None:
+    """Delete what `atomic` was writing there when its process was killed. The caller must be the only writer."""
+    for scratch in folder.glob(".*.partial"):
+        _remove(scratch)
+
+
+def _remove(path: Path) -> None:
+    shutil.rmtree(path, ignore_errors=True)
+    path.unlink(missing_ok=True)
+
+
+def require_unused(folder: Path) -> None:
+    """Before `atomic` makes a folder: only a missing or empty one can be replaced."""
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir()) or os.path.ismount(folder)):
+        raise GroundingError(f"{folder} is already in use, and nothing is ever overwritten. Name a new folder.")
+
+
+def write_text(path: Path, text: str) -> None:
+    with atomic(path) as scratch:
+        scratch.write_text(text, encoding="utf-8", newline="")
+
+
+def write_json(path: Path, value: Any) -> None:
+    write_text(path, json.dumps(value, indent=1, allow_nan=False) + "\n")
+
+
+def write_jsonl(path: Path, rows: Iterable[Any]) -> None:
+    with atomic(path) as scratch, scratch.open("w", encoding="utf-8") as file:
+        file.writelines(json.dumps(row, allow_nan=False, separators=(",", ":")) + "\n" for row in rows)
+
+
+def read_text(path: Path) -> str:
+    """A user's text file, with `\\n` line ends."""
+    try:
+        text, encoding = ftfy.guess_bytes(path.read_bytes())
+    except OSError as error:
+        raise GroundingError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
+    except UnicodeError as error:
+        raise GroundingError(f"{path} is not readable text. Save it as UTF-8.") from error
+    if not encoding.startswith("utf"):
+        _warn_once(f"{path} is not Unicode and was read as {encoding}. If that is wrong, save it as UTF-8.")
+    return text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+
+
+def read_json(path: Path) -> Any:
+    try:
+        return json.loads(read_text(path))
+    except json.JSONDecodeError as error:
+        raise GroundingError(f"{path}, line {error.lineno}: not valid JSON ({error.msg}). Mend the file.") from error
+
+
+def read_versioned(path: Path, newest: int) -> dict[str, Any]:
+    """One of our own JSON records, unless a later release wrote it."""
+    record = read_json(path)
+    if not isinstance(record, dict) or not isinstance(record.get("format"), int):
+        raise GroundingError(f"{path} has no format number, so grounding did not write it. Check the folder.")
+    if record["format"] > newest:
+        raise GroundingError(f"{path} has format {record['format']}; this release reads {newest}. Upgrade grounding.")
+    return record
+
+
+def is_litter(name: str) -> bool:
+    """Whether a path is one that an operating system or an editor left beside the data."""
+    parts = name.replace("\\", "/").lower().split("/")
+    return (
+        parts[-1].startswith(".")
+        or parts[-1] in ("thumbs.db", "desktop.ini")
+        or any(part in ("__macosx", "@eadir", "$recycle.bin", ".ipynb_checkpoints", ".git") for part in parts)
+    )

@@ -1,0 +1,1 @@
+"""From stored scores to contrasts, audits and the verdict. Needs no torch."""

@@ -1,0 +1,186 @@
+"""Everything that the runs of a study share, made and checked once, before any training starts."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+import torch
+from filelock import FileLock
+
+from grounding.config.schema import Config
+from grounding.data.image_cache import ImageCache, fill_features, fill_pixels
+from grounding.data.provenance import describe_inputs
+from grounding.data.sources import Split, open_instructions, open_split, planted_world
+from grounding.data.tower_checks import check_text_towers
+from grounding.data.vocabulary import Vocabulary, build_vocabulary, refuse_task_prompts
+from grounding.model import building
+from grounding.training.metrics import require_trackers
+from grounding.training.stages.say import pixels
+from grounding_datasets.common.errors import GroundingError, UsageError, suggestion
+from grounding_datasets.common.files import atomic, cache_dir, digest, expand_variables, file_sha256
+from grounding_datasets.common.logs import log
+from grounding_datasets.common.progress import bar
+from grounding_datasets.corpus import Corpus, corpus_lines, tokenize_corpus
+from grounding_datasets.instructions import Instruction
+from grounding_datasets.shards import Shards
+from grounding_encoders.hardware import choose_device
+from grounding_encoders.hub import weights_digest
+from grounding_encoders.text import MASKED, family_of_new
+from grounding_encoders.tokenization import encode_plain, load_tokenizer, train_tokenizer
+from grounding_eval.leaks import LeakAudit
+from grounding_eval.questions import Task
+from grounding_eval.tasks import load_tasks
+
+
+@dataclass
+class Prepared:
+    """Small enough to send to worker processes: the bulk is in memory-mapped files."""
+
+    train: Split
+    validation: Shards
+    test: Shards
+    corpus: Corpus | None
+    instructions: list[Instruction]
+    tokenizer: str  # a folder or a hub id
+    images: ImageCache
+    test_images: ImageCache
+    image_width: int
+    vocabulary: Vocabulary | None
+    small_images: ImageCache  # for the teacher that looks at pixels
+    tasks: list[Task]
+    record: dict[str, Any]  # what the report needs to know about the inputs
+
+
+def study_tasks(config: Config) -> list[Task]:
+    tasks = load_tasks(config.eval.tasks, config.eval.limit, config.eval.shots, world=planted_world(config))
+    names = [task.name for task in tasks]
+    primary = config.verdict.primary or names[0]
+    if primary not in names:
+        raise UsageError(f"verdict.primary is '{primary}', which eval.tasks lacks. {suggestion(primary, names)}")
+    task = tasks[names.index(primary)]
+    if task.kind == "similarity":
+        raise UsageError(f"{primary} has no score for each item, so it cannot be primary. Set verdict.primary.")
+    if config.verdict.subset != "all" and not task.questions[0].objects:
+        raise UsageError(
+            f"{primary} is not a probe, so it has no {config.verdict.subset} items. Set verdict.subset=all."
+        )
+    return tasks
+
+
+def prepare(config: Config, device_name: str | None = None) -> Prepared:
+    require_trackers(config)
+    device, tasks = choose_device(device_name or config.device), study_tasks(config)
+    train, validation, test = (open_split(config, name) for name in ("train", "validation", "test"))
+    audit = LeakAudit(tasks)
+    text = _TrainingText(config, train, audit)
+    if any(len(source) < 2 for source in train.sources):
+        raise GroundingError("A source of data.train has fewer than two usable samples. Add data.")
+
+    tokenizer_name = _tokenizer_name(config, text)
+    tokenizer = load_tokenizer(tokenizer_name)
+    digests = {"training data": digest([s.digest for s in train.sources]), "text corpus": text.corpus_key}
+    digests |= {"validation data": validation.pooled.digest, "test data": test.pooled.digest}
+    digests |= {"tasks": digest([task.digest for task in tasks]), "tokenizer": digest(tokenizer.get_vocab())}
+    digests |= check_text_towers(config, tokenizer, tasks)
+    digests |= {"instructions": digest(text.instructions)} if config.instruct else {}
+
+    vocabulary, small_images = None, ImageCache(0)
+    if config.say:
+        refuse_task_prompts(config.say, tasks)
+        vocabulary = build_vocabulary(config.say, train.pooled, tokenizer)
+        digests["nouns"] = digest(vocabulary.nouns)
+        if "pixels" in config.say.teachers:
+            small_images = fill_pixels(train.pooled.shards, pixels.IMAGE_SIZE)
+
+    images = test_images = ImageCache(0)
+    image_width, vision = 0, None
+    if any(arm.images != "none" for arm in config.arms.values()):
+        images, test_images, image_width, vision = _store_images(config, [train, validation], test, device)
+        digests["vision tower"] = vision["weights"]
+
+    corpus = None
+    if config.data.text:
+        key = text.corpus_key, digests["tokenizer"]
+        corpus = tokenize_corpus(
+            text.corpus(), lambda lines: encode_plain(tokenizer, lines), config.data.text.length, key
+        )
+    audit.read(bar("Auditing the training text", text.everything(), unit=" texts"))
+    record = {"digests": digests, "dropped_captions": text.dropped, "vision": vision}
+    record |= describe_inputs({"train": train, "validation": validation, "test": test}, audit)
+    tasks = audit.tasks_with_subsets(vocabulary.pictured if vocabulary else None)
+    return Prepared(
+        train,
+        validation.pooled,
+        test.pooled,
+        corpus,
+        text.instructions,
+        tokenizer_name,
+        images,
+        test_images,
+        image_width,
+        vocabulary,
+        small_images,
+        tasks,
+        record,
+    )
+
+
+def _store_images(
+    config: Config, splits: list[Split], test: Split, device: torch.device
+) -> tuple[ImageCache, ImageCache, int, dict[str, Any]]:
+    """The stores for training and for testing, the width of the tower's tokens, and what to record about it."""
+    tower, settings = building.vision_tower(config.model, 0), config.model.vision
+    weights = None if settings.mode == "new" else weights_digest(tower)
+    record = {"text_supervised": tower.text_supervised, "weights": weights}
+    building.set_up_vision(tower, config)  # So that a tower that cannot do it is refused before any run.
+    shards = [shard for split in splits + [test] * (not settings.test_image_size) for shard in split.pooled.shards]
+    identity = weights, settings.model_dump(exclude={"test_image_size"})
+    frozen = settings.mode == "frozen"
+    images = fill_features(shards, tower, identity, device) if frozen else fill_pixels(shards, tower.image_size)
+    if not settings.test_image_size:
+        return images, images, tower.width, record
+    tower = building.vision_tower(config.model, 0, for_test=True)
+    record["test_weights"] = weights_digest(tower)  # Some libraries resize the position embeddings.
+    return images, fill_features(test.pooled.shards, tower, identity, device), tower.width, record
+
+
+class _TrainingText:
+    """Captions, corpus and instructions, less what `data.drop_stating` removes. Filters `train` in place."""
+
+    def __init__(self, config: Config, train: Split, audit: LeakAudit) -> None:
+        self.train, self.dropped = train, 0
+        self.unwanted = audit.states_an_answer if config.data.drop_stating else None
+        self.path = Path(expand_variables(config.data.text.path)) if config.data.text else None
+        rule = digest([task.digest for task in audit.tasks]) if self.unwanted else ""
+        if self.path and not self.path.is_file():
+            raise GroundingError(f"The corpus {self.path} does not exist. Check data.text.path.")
+        self.corpus_key = digest(file_sha256(self.path), rule) if self.path else None
+        self.instructions = open_instructions(config, self.unwanted)
+        if self.unwanted:
+            before = train.pooled.caption_count
+            train.sources = [source.without_captions(self.unwanted, rule) for source in train.sources]
+            self.dropped = before - train.pooled.caption_count
+
+    def corpus(self) -> Iterator[str]:
+        lines = corpus_lines(self.path) if self.path else iter(())
+        return (line for line in lines if not (self.unwanted and self.unwanted(line)))
+
+    def everything(self) -> Iterator[str]:
+        return chain(self.train.pooled.all_captions(), self.corpus(), map(" ".join, self.instructions))
+
+
+def _tokenizer_name(config: Config, text: _TrainingText) -> str:
+    settings = config.model.text
+    if name := settings.name or settings.tokenizer:
+        return expand_variables(name)
+    masked = family_of_new(settings.config or {}) == MASKED
+    key = digest(text.train.pooled.digest, text.corpus_key, text.instructions, settings.vocab_size, masked)
+    folder = cache_dir("tokenizers") / key
+    with FileLock(folder.with_suffix(".lock")):
+        if not folder.exists():
+            log.info("Training a tokenizer on the captions")
+            with atomic(folder) as scratch:
+                train_tokenizer(text.everything(), settings.vocab_size, scratch, masked)
+    return str(folder)

@@ -1,0 +1,107 @@
+"""What is taught, the same for every arm: the nouns of the training captions, and each property's words."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from grounding.config.sections.training import Say
+from grounding_datasets.common.errors import GroundingError, UsageError
+from grounding_datasets.common.progress import bar
+from grounding_datasets.nouns import mentions, plural
+from grounding_datasets.shards import Shards
+from grounding_encoders.tokenization import encode_plain
+from grounding_eval.leaks import words_of
+from grounding_eval.questions import Task
+
+
+@dataclass
+class Vocabulary:
+    settings: Say
+    pictured: list[str]  # the nouns that have enough images
+    nouns: list[str]  # those of them that are taught
+
+    @cached_property
+    def values(self) -> dict[str, list[list[str]]]:
+        """The spellings of each value of each property."""
+        return {name: [word.split("|") for word in own.words] for name, own in self.settings.properties.items()}
+
+    @cached_property
+    def _value_of(self) -> dict[str, dict[str, int]]:
+        return {
+            name: {spelling.lower(): value for value, spellings in enumerate(own) for spelling in spellings}
+            for name, own in self.values.items()
+        }
+
+    @cached_property
+    def _words(self) -> frozenset[str]:
+        return frozenset(word for own in self._value_of.values() for word in own)
+
+    def first_tokens(self, name: str, tokenizer: Any) -> tuple[list[int], list[int]]:
+        """The first tokens of a property's spellings, and the value of each."""
+        found: dict[int, int] = {}
+        for value, spellings in enumerate(self.values[name]):
+            for tokens in encode_plain(tokenizer, [f" {spelling}" for spelling in spellings]):
+                if (other := found.setdefault(tokens[0], value)) != value:
+                    raise UsageError(
+                        f"In say.properties.{name}, '{self.values[name][other][0]}' and '{spellings[0]}' start with "
+                        "the same token, so the tower cannot tell them apart. Replace one."
+                    )
+        return list(found), list(found.values())
+
+    def spellings(self, tokenizer: Any) -> list[list[int]]:
+        """The tokens of each noun, then of its plural."""
+        return encode_plain(tokenizer, [f" {form}" for noun in self.nouns for form in (noun, plural(noun))])
+
+    def described(self, caption: str, name: str) -> list[tuple[str, int]]:
+        """Each noun to which the caption gives a value of the property, with that value."""
+        value_of, found = self._value_of[name], mentions(caption, self._words)
+        return [(noun, value_of[word]) for noun, words in found for word in words if word in value_of]
+
+    def prominence(self, captions: Iterable[str]) -> dict[str, float]:
+        """How much one image is about each noun: 1 if its captions name nothing else."""
+        found = [mention.noun for caption in captions for mention in mentions(caption, self._words)]
+        things = sum(" " not in noun for noun in found)
+        return {noun: count / max(things, 1) for noun, count in Counter(found).items()}
+
+
+def sentence(frame: str, noun: str) -> str:
+    return frame.replace("{nouns}", plural(noun)).replace("{noun}", noun)
+
+
+def build_vocabulary(settings: Say, train: Shards, tokenizer: Any) -> Vocabulary:
+    vocabulary, weights = Vocabulary(settings, [], []), defaultdict[str, float](float)
+    for name in settings.properties:
+        vocabulary.first_tokens(name, tokenizer)
+        if not any(vocabulary.described(caption, name) for caption in train.all_captions()):
+            raise GroundingError(
+                f"No training caption describes a thing with a word of say.properties.{name}, so no teacher can learn "
+                "what the words mean. Add such captions, or change the words."
+            )
+    for shard in bar("Finding nouns", train.shards):
+        for captions in shard.table["captions"].to_pylist():
+            for noun, weight in vocabulary.prominence(captions).items():
+                weights[noun] += weight
+    seen = sorted((noun for noun in weights if weights[noun] >= settings.min_images), key=lambda n: (-weights[n], n))
+    spellings = encode_plain(tokenizer, [f" {noun}" for noun in seen]) if seen else []
+    short = [noun for noun, tokens in zip(seen, spellings, strict=True) if len(tokens) <= settings.max_noun_tokens]
+    vocabulary.pictured, vocabulary.nouns = seen, sorted(short[: settings.max_nouns])
+    if not vocabulary.nouns:
+        raise GroundingError(
+            "No noun of the training captions has enough images. The captions must be English; or lower say.min_images."
+        )
+    return vocabulary
+
+
+def refuse_task_prompts(settings: Say, tasks: list[Task]) -> None:
+    """The tasks are only ever used to refuse a frame."""
+    for task in tasks:
+        for question in (question for question in task.questions if question.objects):
+            asked = words_of(question.requests[0][0].rpartition("\n\n")[2])
+            for frame in (frame for own in settings.properties.values() for frame in own.frames):
+                if words_of(sentence(frame, question.objects[0])) == asked:
+                    raise UsageError(
+                        f"The frame '{frame}' is a prompt of {task.name}, and a task's prompts are never trained on. "
+                        "Reword it in say.properties."
+                    )

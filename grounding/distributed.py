@@ -1,0 +1,121 @@
+"""The processes that torchrun starts to train one run. One process alone is the same thing with nothing to do."""
+
+import atexit
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import timedelta
+from functools import cache
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from grounding_datasets.common.errors import UsageError
+from grounding_datasets.common.progress import launched_rank
+from grounding_encoders.hardware import choose_device
+from grounding_encoders.layers import blocks_of
+
+_LONGEST_WAIT = timedelta(days=1)  # The others wait while one rank caches images or scores a model.
+
+
+@dataclass(frozen=True)
+class Distributed:
+    rank: int = 0
+    world_size: int = 1
+    hosts: Any = None  # a process group that does not touch the GPUs
+
+    @property
+    def is_main(self) -> bool:
+        """Only the leader writes."""
+        return self.rank == 0
+
+    def barrier(self) -> None:
+        self.all_max(0)
+
+    def all_max(self, value: int) -> int:
+        """The largest of the ranks' values. Waits for every rank."""
+        if self.world_size == 1:
+            return value
+        tensor = torch.tensor(int(value))
+        dist.all_reduce(tensor, dist.ReduceOp.MAX, self.hosts)
+        return int(tensor)
+
+    def all_reduce(self, tensor: Tensor) -> Tensor:
+        """The sum over ranks, through which gradients flow back to every rank."""
+        return tensor if self.world_size == 1 else _AllReduce.apply(tensor)
+
+    def all_gather(self, own: Tensor, rows: slice, total_rows: int) -> Tensor:
+        """Every rank's rows, with gradients. A sum of padded copies allows ranks to have unequal numbers."""
+        return self.all_reduce(nn.functional.pad(own, (0, 0, rows.start, total_rows - rows.stop)))
+
+    def wrap(self, network: nn.Module, method: str) -> nn.Module:
+        """The network to call so that gradients are averaged over the ranks."""
+        if self.world_size == 1:
+            return network
+        if method == "ddp":
+            return nn.parallel.DistributedDataParallel(network, find_unused_parameters=True)
+        from torch.distributed.device_mesh import init_device_mesh
+        from torch.distributed.fsdp import fully_shard
+
+        mesh = init_device_mesh(next(network.parameters()).device.type, (self.world_size,))
+        for parameter in network.parameters():
+            parameter.data = torch.atleast_1d(parameter.data)  # A scalar cannot be sharded.
+        for module in (*blocks_of(network), network):
+            fully_shard(module, mesh=mesh)
+        return network
+
+
+class _AllReduce(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, tensor: Tensor) -> Tensor:
+        total = tensor.clone(memory_format=torch.contiguous_format)
+        dist.all_reduce(total)
+        return total
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> Tensor:
+        return _AllReduce.apply(gradient)
+
+
+def whole(tensor: Tensor) -> Tensor:
+    """A sharded tensor put together, or any other as it is. Every rank must call it."""
+    return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
+
+
+def shaped_like(parameter: Any, values: Tensor) -> Tensor:
+    """`values` in the parameter's shape, and sharded if it is."""
+    values = values.reshape(parameter.shape)
+    if not hasattr(parameter, "placements"):
+        return values
+    from torch.distributed.tensor import distribute_tensor
+
+    return distribute_tensor(values, parameter.device_mesh, parameter.placements, src_data_rank=None)
+
+
+@contextmanager
+def all_weights_present(network: Any) -> Iterator[None]:
+    """For using parts of a sharded network outside its forward pass. Its blocks gather their own weights."""
+    getattr(network, "unshard", bool)()
+    yield
+    getattr(network, "reshard", bool)()
+
+
+@cache
+def join(device_name: str) -> tuple[Distributed, str]:
+    """This process's rank, and the device that it should use."""
+    number, count = launched_rank()
+    if count == 1:
+        return Distributed(), device_name
+    device = choose_device(device_name)
+    if device.type == "mps" or device.index is not None:
+        raise UsageError(f"The processes of torchrun cannot share the device {device}. Set device to cuda or cpu.")
+    if device.type == "cuda":
+        device = choose_device(f"cuda:{os.environ['LOCAL_RANK']}")
+        torch.cuda.set_device(device)
+    if not dist.is_initialized():
+        dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
+        atexit.register(dist.destroy_process_group)
+    return Distributed(number, count, dist.new_group(backend="gloo", timeout=_LONGEST_WAIT)), str(device)

@@ -1,0 +1,1 @@
+"""Using a finished model: text evaluation, embeddings, retrieval, search, classification and captions."""

@@ -1,0 +1,110 @@
+"""`index` and `search`: embed a collection once, then find its images by text or by example."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from grounding.inference.gallery import require_gallery_path, write_gallery
+from grounding.inference.index_folder import RECORD, IndexFolder, create_index, open_index, read_record
+from grounding.inference.loading import ImageLike, Model, ModelLike, load
+from grounding.run_folder import sole_writer
+from grounding_datasets.common.errors import GroundingError, UsageError
+from grounding_datasets.common.files import StrPath, as_strings, require_unused
+from grounding_datasets.photos import find_photos, require_some
+
+_ROUNDING = 2e-3  # A product in 16 bits is wrong by less than half of this.
+
+
+def index(
+    model: ModelLike,
+    images: Sequence[StrPath] | StrPath,
+    *,
+    out: StrPath,
+    device: str = "auto",
+    precision: str = "auto",
+) -> dict[str, Any]:
+    """Embed what is new or changed, and forget what has gone from the folders and shards that are named."""
+    folder, found = Path(out), find_photos(as_strings(images))
+    if not (folder / RECORD).exists():
+        require_unused(folder)
+    loaded = load(model, device=device, precision=precision)
+    if not (folder / RECORD).exists():
+        create_index(
+            folder, {"model": loaded.name, "weights": loaded.digest, "width": loaded.encode_text("a").shape[1]}
+        )
+    with sole_writer(folder), open_index(folder) as stored:
+        _require_same_model(stored, loaded)
+        entries, stamps = stored.entries(), {photo: photo.stamp() for photo in found.photos}
+        within = tuple(os.path.join(place, "") for place in found.searched)
+        stale = {
+            photo: row
+            for photo, (row, stamp) in entries.items()
+            if (stamps[photo] != stamp if photo in stamps else (photo.path + os.sep).startswith(within))
+        }
+        stored.forget(stale.values())
+        new, first = [photo for photo in found.photos if photo not in entries or photo in stale], stored.rows
+        for photos, embeddings in loaded.embedded(new, found.skipped):
+            stored.add(photos, [stamps[photo] for photo in photos], embeddings)
+        total = len(entries) - len(stale) + stored.rows - first
+    require_some(total, found.skipped)
+    counts = {"added": stored.rows - first, "removed": len(stale.keys() - stamps), "kept": len(entries) - len(stale)}
+    return {"index": str(folder), "images": total, **counts, "skipped": found.skipped}
+
+
+def search(
+    index: StrPath,
+    text: str | None = None,
+    *,
+    image: ImageLike | None = None,
+    top: int = 10,
+    html: StrPath | None = None,
+    model: ModelLike | None = None,
+    device: str = "auto",
+    precision: str = "auto",
+) -> dict[str, Any]:
+    """The `top` images by cosine similarity. Give `model` if it is loaded already, or has moved."""
+    if bool(text and text.strip()) == (image is not None) or top < 1:
+        raise UsageError("Give either a text or an image to search for, and ask for at least one result.")
+    if html:
+        require_gallery_path(Path(html), top)
+    loaded = load(model or _stored_model(Path(index)), device=device, precision=precision)
+    with open_index(Path(index)) as stored:
+        _require_same_model(stored, loaded)
+        (query,) = loaded.encode_text(text or "") if image is None else loaded.encode_image(image)
+        gone = stored.gone()
+        found = nearest(stored.embeddings(), query, top, gone) if stored.rows > len(gone) else []
+        results = [photo.where() | {"score": score} for row, score in found if (photo := stored.photo(row))]
+    asked = text if image is None else os.fspath(image) if isinstance(image, str | os.PathLike) else "an image"
+    result = {"query": asked, "images": stored.rows - len(gone), "results": results}
+    if html:
+        write_gallery(Path(html), result)
+    return result | ({"html": os.fspath(html)} if html else {})
+
+
+def nearest(embeddings: np.ndarray, query: np.ndarray, top: int, left_out: list[int]) -> list[tuple[int, float]]:
+    """One pass in 16 bits, which memory speed limits, then the few that could be best again in 32."""
+    rough = torch.mv(torch.from_numpy(embeddings), torch.from_numpy(query).half()).float().numpy()
+    rough[left_out] = -np.inf
+    top = min(top, len(rough) - len(left_out))
+    rows = np.flatnonzero(rough >= np.partition(rough, -top)[-top] - _ROUNDING)
+    scores = embeddings[rows].astype(np.float32) @ query
+    return [(int(rows[n]), float(scores[n])) for n in np.argsort(-scores, kind="stable")[:top]]
+
+
+def _stored_model(folder: Path) -> str:
+    name = read_record(folder)["model"]
+    if os.path.isabs(name) and not os.path.isdir(name):
+        raise GroundingError(f"{folder} was made with {name}, which is not there now. Give its new place with --model.")
+    return name
+
+
+def _require_same_model(stored: IndexFolder, model: Model) -> None:
+    if stored.record["weights"] != model.digest:
+        raise GroundingError(
+            f"{stored.folder} was made with other weights than {model.name} has (those of {stored.record['model']} at "
+            "the time), so their embeddings cannot be compared. Use that model, or index into a new folder."
+        )

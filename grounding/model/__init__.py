@@ -1,0 +1,1 @@
+"""The joint model, the batches that it reads, and building and saving it."""

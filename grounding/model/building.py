@@ -1,0 +1,129 @@
+"""Builds a joint model from its config, saves it, and loads it again."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import load_file, save_file
+
+from grounding.config.schema import Config
+from grounding.config.sections.model import Model
+from grounding.model.joint import Bridge, JointModel
+from grounding.model.teacher import TeacherLM
+from grounding.run_folder import MODEL, SIGHT_WEIGHTS, read_run_config, read_trained
+from grounding_datasets.common.errors import GroundingError, UsageError
+from grounding_datasets.common.files import expand_variables
+from grounding_datasets.sampling import stream_seed
+from grounding_encoders import layers
+from grounding_encoders.hardware import seed_generators
+from grounding_encoders.hub import weights_digest
+from grounding_encoders.text import (
+    ENCODER_DECODER,
+    family_of,
+    hidden_states,
+    load_language_model,
+    new_language_model,
+    untie_embeddings,
+)
+from grounding_encoders.tokenization import load_tokenizer
+from grounding_encoders.vision import VisionTower, build_vision_tower
+
+_CPU = torch.device("cpu")
+
+
+def text_tower(config: Model, tokenizer: Any, seed: int) -> Any:
+    seed_generators(stream_seed(seed, "text weights"), _CPU)
+    if config.text.name:
+        return load_language_model(expand_variables(config.text.name))
+    return new_language_model(config.text.config or {}, tokenizer, config.text.narrow_first_block)
+
+
+def teacher_lm(config: Model, tokenizer: Any, trained: Path | None = None) -> TeacherLM:
+    """Without the folder of its run, a new teacher has random weights, which serve for checks and rehearsals."""
+    assert config.teacher
+    name = expand_variables(config.teacher.name) if config.teacher.name else trained and str(trained / MODEL)
+    lm = load_language_model(name) if name else new_language_model(config.teacher.config or {}, tokenizer)
+    if family_of(lm.config) == ENCODER_DECODER:
+        raise UsageError("The teacher is an encoder-decoder model. Use one of the text tower's kind.")
+    return TeacherLM(lm, config.teacher.temperature)
+
+
+def attach_teacher(model: JointModel, config: Config, tokenizer: Any, trained: Path | None = None) -> None:
+    """If the run's arm has one."""
+    if config.distills(config.arm):
+        model.teacher = teacher_lm(config.model, tokenizer, trained)
+        model.teacher.lm.to(model.text.device)
+
+
+def vision_tower(config: Model, seed: int, for_test: bool = False) -> VisionTower:
+    seed_generators(stream_seed(seed, "vision weights"), _CPU)
+    vision = config.vision
+    size = (for_test and vision.test_image_size) or vision.image_size
+    name = vision.name and expand_variables(vision.name)
+    return build_vision_tower(vision.library, name, vision.mode != "new", size, vision.options, vision.grid)
+
+
+def build_model(config: Config, tokenizer: Any, image_width: int) -> JointModel:
+    """Each part draws its weights from a stream of its own, so the arms of a seed start alike."""
+    text = text_tower(config.model, tokenizer, config.seed)
+    if config.say:
+        untie_embeddings(text)
+    if config.arm.images == "none":
+        return JointModel(text, None, None)
+    vision = None if config.model.vision.mode == "frozen" else vision_tower(config.model, config.seed)
+    seed_generators(stream_seed(config.seed, "bridge weights"), _CPU)
+    return JointModel(text, vision, Bridge(text, image_width, config))
+
+
+def set_up_text(text: Any, config: Config) -> None:
+    if count := config.train.frozen_text_layers:
+        layers.freeze_first(
+            text, count, lambda: hidden_states(text, input_ids=torch.tensor([[1, 2]], device=text.device))
+        )
+
+
+def set_up_vision(vision: VisionTower, config: Config) -> None:
+    settings, pixels = config.train, vision.mean.new_zeros(2, vision.image_size, vision.image_size, 3)
+    if settings.frozen_vision_layers:
+        layers.freeze_first(vision, settings.frozen_vision_layers, lambda: vision(pixels))
+    if settings.patch_dropout:
+        layers.drop_patches(vision, settings.patch_dropout, lambda: vision(pixels))
+
+
+def set_up_for_training(model: JointModel, config: Config) -> None:
+    settings = config.train
+    set_up_text(model.text, config)
+    if model.vision is not None:
+        set_up_vision(model.vision, config)
+    if settings.activation_checkpointing:
+        layers.rerun_in_backward(model)
+    if settings.compile:
+        layers.compile_blocks(model)
+
+
+def save_model(model: JointModel, tokenizer: Any, folder: Path) -> None:
+    """A plain transformers folder, with the vision tower (unless frozen) and the bridge in one more file."""
+    model.text.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    sight = {name: tensor.contiguous() for name, tensor in model.state_dict().items() if not name.startswith("text.")}
+    if sight:
+        save_file(sight, folder / SIGHT_WEIGHTS)
+
+
+def load_model(run: Path) -> tuple[JointModel, Any, Config]:
+    """A trained run's model, ready for pixels, with its tokenizer and config."""
+    config, record = read_run_config(run), read_trained(run)
+    if not (run / MODEL / SIGHT_WEIGHTS).exists():
+        raise GroundingError(f"{run} was trained without images, so it cannot see any. Use a grounded run.")
+    text, vision = load_language_model(str(run / MODEL)), vision_tower(config.model, config.seed, for_test=True)
+    expected = record["vision"].get("test_weights", record["vision"]["weights"])
+    if config.model.vision.mode == "frozen" and weights_digest(vision) != expected:
+        raise GroundingError(
+            f"The vision tower '{config.model.vision.name}' has other weights than when {run} was trained. "
+            "Restore that version."
+        )
+    model = JointModel(text, vision, Bridge(text, vision.width, config))
+    kept = ("text.", "vision.") if config.model.vision.mode == "frozen" else ("text.",)
+    untouched = {name: tensor for name, tensor in model.state_dict().items() if name.startswith(kept)}
+    model.load_state_dict(untouched | load_file(run / MODEL / SIGHT_WEIGHTS))
+    return model.eval(), load_tokenizer(str(run / MODEL)), config

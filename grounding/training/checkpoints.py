@@ -1,0 +1,110 @@
+"""One atomic safetensors file with all that a run needs to go on, on any number of processes.
+
+Data order and dropout follow from the seed and the step, so the step is all their state.
+"""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor, nn
+
+from grounding.distributed import Distributed, shaped_like, whole
+from grounding.model.batch import Step
+from grounding_datasets.common.errors import GroundingError, reason
+from grounding_datasets.common.files import atomic, digest
+
+CHECKPOINT_FORMAT = 2
+
+
+@dataclass
+class Progress:
+    step: int = 0
+    tokens: int = 0
+    tokens_digest: str = ""  # of every token read so far, in order
+    seconds: float = 0.0
+    step_flops: float = 0.0  # counted on one step; format 1 lacks it
+    sentences_digest: str = ""  # of the say stage's sentences
+
+    def count(self, step: Step) -> None:
+        self.step, self.tokens = self.step + 1, self.tokens + step.tokens
+        if step.digest:
+            self.tokens_digest = digest(self.tokens_digest, step.digest)
+        if step.sentences:
+            self.sentences_digest = digest(self.sentences_digest, step.sentences)
+
+
+def weights_of(model: nn.Module) -> dict[str, Tensor]:
+    """Tied weights once each, and buffers such as BatchNorm's."""
+    return dict(model.named_parameters()) | dict(model.named_buffers())
+
+
+def collected(tensors: dict[str, Tensor], ranks: Distributed) -> dict[str, Tensor]:
+    """Whole and in the leader's main memory. Every rank must call it."""
+    gathered = ((name, whole(tensor.detach())) for name, tensor in tensors.items())
+    return {name: tensor.cpu().contiguous() for name, tensor in gathered if ranks.is_main}
+
+
+@contextmanager
+def saving(path: Path) -> Iterator[Path]:
+    try:
+        with atomic(path) as scratch:
+            yield scratch
+    except (OSError, SafetensorError) as error:
+        raise GroundingError(
+            f"Cannot write {path}: {reason(error)}. Any earlier checkpoint is whole; free some space and run again."
+        ) from error
+
+
+def save_checkpoint(
+    path: Path, model: nn.Module, optimizer: torch.optim.Optimizer, progress: Progress, ranks: Distributed
+) -> None:
+    tensors = {f"model/{name}": tensor for name, tensor in weights_of(model).items()}
+    for number, state in sorted(optimizer.state_dict()["state"].items()):
+        tensors |= {f"optimizer/{number}/{name}": tensor for name, tensor in sorted(state.items())}
+    tensors = collected(tensors, ranks)
+    if ranks.is_main:
+        metadata = {"format": str(CHECKPOINT_FORMAT), "progress": json.dumps(asdict(progress))}
+        # safetensors makes a temporary file of its own, which after a kill must be where it will be cleared away.
+        with saving(path) as scratch, TemporaryDirectory(".partial", scratch.name, path.parent) as inner:
+            save_file(tensors, Path(inner, path.name), metadata)
+            Path(inner, path.name).replace(scratch)
+    ranks.barrier()  # torchrun kills the leader when another rank leaves.
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[Any]:
+    try:
+        with safe_open(path, "pt") as file:
+            if int(file.metadata()["format"]) > CHECKPOINT_FORMAT:
+                raise GroundingError(f"A later release wrote {path}. Upgrade grounding.")
+            yield file
+    except SafetensorError as error:
+        raise GroundingError(f"{path} is damaged ({reason(error)}). Delete it to train this run anew.") from error
+
+
+@torch.no_grad()
+def restore_weights(path: Path, model: nn.Module) -> Progress:
+    with _opened(path) as file:
+        for name, tensor in weights_of(model).items():
+            tensor.copy_(shaped_like(tensor, file.get_tensor(f"model/{name}")))
+        return Progress(**json.loads(file.metadata()["progress"]))
+
+
+def restore_optimizer(path: Path, optimizer: torch.optim.Optimizer) -> None:
+    parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    state: dict[int, dict[str, Tensor]] = {}
+    with _opened(path) as file:
+        for key in file.keys():  # noqa: SIM118
+            if key.startswith("optimizer/"):
+                (_, number, name), values = key.split("/"), file.get_tensor(key).clone()
+                own = values if name == "step" else shaped_like(parameters[int(number)], values)
+                state.setdefault(int(number), {})[name] = own
+    optimizer.load_state_dict(optimizer.state_dict() | {"state": state})

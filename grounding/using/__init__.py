@@ -1,1 +1,0 @@
-"""Using a model that sees: embeddings, retrieval, indexes, search, classification and captions."""
