@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from grounding.config.schema import WORLD, Config
@@ -24,6 +24,7 @@ class Split:
     sources: list[Shards]
     weights: list[float]
     skipped: list[str]  # why each unusable sample or row was left out
+    plans: list[str] = field(default_factory=list)  # for each source that was packed, a few lines on how it was read
 
     @property
     def pooled(self) -> Shards:
