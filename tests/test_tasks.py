@@ -81,6 +81,25 @@ def test_acc_norm_divides_by_characters_and_not_bytes():
     assert (summary["acc"], summary["acc_norm"]) == (0, 1)
 
 
+@pytest.mark.parametrize(("label", "share"), [(0, 0.5), (1, 0.5), (2, False)])
+def test_a_tie_counts_as_chance_among_the_tied_choices(label, share):
+    choices = ("a", "b", "c")
+    task = Task("t", [Question("0", "0", choices, continuations("x", choices), label)])
+    (row,), summary = grade(task, Fixed(lambda _, choice: -2 if choice == " c" else -1))
+    assert row["correct"] == row["correct_norm"] == summary["acc"] == share and type(row["correct"]) is type(share)
+    assert (row["prediction"], row["label"]) == (0, label)
+
+
+def test_a_limit_draws_from_the_whole_task_and_is_recorded():
+    whole, drawn, first = load_tasks(["world_color", "world_color:20", "world_color:first20"])
+    assert load_tasks(["world_color"], limit=20)[0].digest == drawn.digest != first.digest
+    assert first.items == whole.items[:20]
+    (released,) = load_tasks(["world_color"], limit=20, limit_takes_first=True)
+    assert (released.name, released.digest) == ("world_color", first.digest)
+    assert grade(drawn, Fixed(lambda *_: 0))[1]["whole_items"] == len(whole.items)
+    assert "whole_items" not in grade(whole, Fixed(lambda *_: 0))[1]
+
+
 def test_examples_are_seeded_and_never_from_the_items_cluster(tmp_path):
     rows = [{"context": f"q{n}:", "choices": ["no", "yes"], "label": 1, "cluster": n // 2} for n in range(40)]
     path = str(write_rows(tmp_path / "t.jsonl", rows))
@@ -93,7 +112,7 @@ def test_examples_are_seeded_and_never_from_the_items_cluster(tmp_path):
         assert number // 2 not in [int(example[1:].partition(":")[0]) // 2 for example in examples]
         assert control.requests[0][0].replace(" no", " yes") == question.requests[0][0]
     assert 70 < sum(question.requests[0][0].count(" no") for question in wrong.questions) < 130
-    assert load_tasks([path], shots=5, limit=3)[0].questions == task.questions[:3]
+    assert load_tasks([f"{path}:first3"], shots=5)[0].questions == task.questions[:3]
     assert load_tasks([path], shots=5, seed=1)[0].digest != task.digest
     assert load_tasks([f"{path}:answers_only"])[0].questions[0].requests == (("", " no"), ("", " yes"))
     with pytest.raises(grounding.UsageError, match="too few"):
@@ -142,7 +161,7 @@ def test_shared_tasks_match_the_harness(shared_data, tmp_path, name):
     model = str(tiny_model(tmp_path / "lm", adds_start=False, max_position_embeddings=1024))
     limit, harness = 1 if name == "wikitext2" else 32, Harness(model)
     theirs = harness.score(name, harness.load(name, limit), 8)
-    ours = grounding.evaluate(model, name, out=tmp_path / "out", limit=limit, device="cpu")["tasks"][name]
+    (ours,) = grounding.evaluate(model, f"{name}:first{limit}", out=tmp_path / "out", device="cpu")["tasks"].values()
     for row in read_rows(tmp_path / "out/scores.jsonl"):
         assert row["logprobs"] == pytest.approx(theirs["logprobs"][row["item"]], abs=1e-3, rel=1e-6)
     assert {key: ours[key] for key in theirs["metrics"]} == pytest.approx(theirs["metrics"], rel=1e-4)
@@ -174,7 +193,7 @@ def test_the_prior_correction_finds_knowledge_under_a_bias(shared_data):
     def biased(context, choice):
         return 5 * (choice == " white") + (choice == " yellow" and "sunflower" in context)
 
-    _, summary = grade(load_tasks(["memory_colors"], limit=1)[0], Fixed(biased))
+    _, summary = grade(load_tasks(["memory_colors:first1"])[0], Fixed(biased))
     assert (summary["acc"], summary["acc_prior"]) == (0, 1)
 
 

@@ -3,7 +3,7 @@
 import math
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from statistics import fmean
 from typing import Any, cast
 
@@ -12,6 +12,13 @@ import numpy as np
 from grounding_eval.questions import LanguageModel, Question, Score, Scorer, Task, subsets_of
 
 Row = dict[str, Any]
+TIE = 1e-9  # Scores this close are equal.
+
+
+def grade_all(tasks: Iterable[Task], scorer: Scorer, seed: int = 0) -> Iterator[tuple[Task, list[Row], dict[str, Any]]]:
+    """Score several tasks, in their order. Their trained readouts share work, and draw their examples with `seed`."""
+    for task in tasks:
+        yield task, *grade(task, scorer)
 
 
 def grade(task: Task, scorer: Scorer) -> tuple[list[Row], dict[str, Any]]:
@@ -22,19 +29,22 @@ def grade(task: Task, scorer: Scorer) -> tuple[list[Row], dict[str, Any]]:
         rows = answer_rows(task, scorer)
         summary = _summarize_text(task, rows) if task.kind == "perplexity" else _summarize_answers(task, rows)
         summary["truncated"] = len({row["item"] for row in rows if row["truncated"]})
-    return rows, {"items": len({row["item"] for row in rows}), "shots": task.shots, **summary, "digest": task.digest}
+    sizes = {"items": len(task.items)} | ({"whole_items": task.whole_items} if task.whole_items else {})
+    return rows, {**sizes, "shots": task.shots, **summary, "digest": task.digest}
 
 
 def answer_rows(task: Task, scorer: Scorer) -> list[Row]:
     rows = [_identity(task, question) for question in task.questions]
     requests = [request for question in task.questions for request in question.requests + question.neutral]
-    scores = iter(scorer.score(requests))
+    remaining = iter(scorer.score(requests))
     for question, row in zip(task.questions, rows, strict=True):
-        own, neutral = ([next(scores) for _ in part] for part in (question.requests, question.neutral))
-        row |= {"logprobs": [score.logprob for score in own], "truncated": any(score.truncated for score in own)}
-        row |= _GRADERS[task.kind](question, own, neutral)
+        scores, neutral = ([next(remaining) for _ in part] for part in (question.requests, question.neutral))
+        row |= {"logprobs": [score.logprob for score in scores], "truncated": any(score.truncated for score in scores)}
+        row |= _GRADERS[task.kind](question, scores, neutral)
     if task.kind == "pairs":
         _require_both(rows)
+    elif task.kind == "choice":
+        _compare_orders(rows)
     return rows
 
 
@@ -46,40 +56,50 @@ def _identity(task: Task, question: Question) -> Row:
 
 
 def _is_right(question: Question, choice: int) -> bool:
-    """A choice that people rate as highly as the label is right too."""
+    """A choice that people rate as highly as the label is right too, and so is one that repeats it."""
     if question.ratings:
         return math.isclose(question.ratings[choice], question.ratings[question.label])
-    return choice == question.label
+    return question.choices[choice] == question.choices[question.label]
 
 
-def _grade_choice(question: Question, own: list[Score], neutral: list[Score]) -> Row:
-    logprobs = np.array([score.logprob for score in own])
+def _as_correct(share: float) -> bool | float:
+    return bool(share) if share in (0, 1) else share
+
+
+def _correct(question: Question, scores: np.ndarray) -> bool | float:
+    """Whether the best choice is right. Of several that tie, the share that are."""
+    best = np.flatnonzero(scores >= scores.max() - TIE)
+    return _as_correct(fmean(_is_right(question, choice) for choice in best.tolist()))
+
+
+def _grade_choice(question: Question, scores: list[Score], neutral: list[Score]) -> Row:
+    logprobs = np.array([score.logprob for score in scores])
     lengths = np.array([max(len(choice), 1) for choice in question.choices])
     row = {
         "label": question.label,
         "prediction": int(logprobs.argmax()),
-        "correct": _is_right(question, int(logprobs.argmax())),
-        "correct_norm": _is_right(question, int((logprobs / lengths).argmax())),
+        "correct": _correct(question, logprobs),
+        "correct_norm": _correct(question, logprobs / lengths),
         # Among the choices, so that merely getting used to the prompt's form gains nothing.
         "logprob": float(logprobs[question.label] - np.logaddexp.reduce(logprobs)),
     }
-    if len(question.objects) == 1 and len(own) < 63:
-        row["right_choices"] = sum(1 << choice for choice in range(len(own)) if _is_right(question, choice))
+    if len(question.objects) == 1 and len(scores) < 63:
+        row["right_choices"] = sum(1 << choice for choice in range(len(scores)) if _is_right(question, choice))
     if neutral:
-        row["correct_prior"] = _is_right(question, int((logprobs - [score.logprob for score in neutral]).argmax()))
+        row["correct_prior"] = _correct(question, logprobs - [score.logprob for score in neutral])
     if question.ratings:
         row["spearman"] = spearman(logprobs, question.ratings)
     return row
 
 
-def _grade_greedy(question: Question, own: list[Score], neutral: list[Score]) -> Row:
-    return {"correct": own[0].greedy, "logprob": own[0].logprob}
+def _grade_greedy(question: Question, scores: list[Score], neutral: list[Score]) -> Row:
+    return {"correct": scores[0].greedy, "logprob": scores[0].logprob}
 
 
-def _grade_text(question: Question, own: list[Score], neutral: list[Score]) -> Row:
+def _grade_text(question: Question, scores: list[Score], neutral: list[Score]) -> Row:
     original = question.choices[0]
     sizes = {"bytes": len(original.encode()), "words": len(re.split(r"\s+", original))}
-    return sizes | {"logprob": own[0].logprob / sizes["bytes"]}
+    return sizes | {"logprob": scores[0].logprob / sizes["bytes"]}
 
 
 _GRADERS: dict[str, Callable[[Question, list[Score], list[Score]], Row]] = {
@@ -106,18 +126,30 @@ def _parts(row: Row) -> list[str]:
 
 def _require_both(rows: list[Row]) -> None:
     for pair in _grouped(rows, lambda row: [row["cluster"]]).values():
-        both = {name: all(row[name] for row in pair) for name in ("correct", "correct_norm")}
+        both = {name: _as_correct(math.prod(row[name] for row in pair)) for name in ("correct", "correct_norm")}
         for row in pair:
             row |= {"correct_single": row["correct"], **both}
+
+
+def _compare_orders(rows: list[Row]) -> None:
+    """Add `correct_paired` to a comparison that is asked in both orders, which cancels a bias for one answer word.
+
+    It is right if the first word's margin is greater in the order in which that word is true.
+    """
+    comparisons = [row for row in rows if "partner" in row and len(row["logprobs"]) == 2]
+    for orders in _grouped(comparisons, lambda row: [f"{row['item']} {row['prompt'].split('/')[0]}"]).values():
+        if sorted(row["label"] for row in orders) == [0, 1]:
+            gain = sum(row["logprobs"][row["label"]] - row["logprobs"][1 - row["label"]] for row in orders)
+            for row in orders:
+                row["correct_paired"] = 0.5 if abs(gain) <= TIE else gain > 0
 
 
 def _summarize_answers(task: Task, rows: list[Row]) -> dict[str, Any]:
     def accuracy(part: list[Row], column: str = "correct") -> float:
         return fmean(row[column] for row in part)
 
-    columns = {f"acc{variant}": f"correct{variant}" for variant in ("", "_norm", "_prior", "_single")} | {
-        "spearman": "spearman"
-    }
+    columns = {f"acc{variant}": f"correct{variant}" for variant in ("", "_norm", "_prior", "_single", "_paired")}
+    columns["spearman"] = "spearman"
     summary: dict[str, Any] = {
         name: accuracy(rows, column) for name, column in columns.items() if all(column in row for row in rows)
     }

@@ -1,4 +1,4 @@
-"""Changes to how a task is asked: fewer items, worked examples, wrong labels, or no context."""
+"""Changes to how a task is asked: worked examples, wrong labels, or no context."""
 
 import random
 from collections import defaultdict
@@ -7,13 +7,6 @@ from dataclasses import replace
 from grounding_datasets.common.errors import UsageError
 from grounding_datasets.sampling import stream_seed
 from grounding_eval.questions import Question, Request, Task, answered, continuations
-
-
-def first_items(task: Task, limit: int | None) -> Task:
-    """The first `limit` items with all their prompts. A task scored by pairs keeps its pairs whole."""
-    items = set(list(dict.fromkeys(question.item for question in task.questions))[:limit])
-    twins = {question.cluster for question in task.questions if question.item in items and task.kind == "pairs"}
-    return replace(task, questions=[q for q in task.questions if q.item in items or q.cluster in twins])
 
 
 def answers_only(task: Task) -> Task:
@@ -55,13 +48,13 @@ def _after(lead: str, requests: tuple[Request, ...]) -> tuple[Request, ...]:
 
 
 def _draw(question: Question, pool: list[Question], shots: int, rng: random.Random) -> list[Question]:
-    own = {question.cluster, question.partner} - {None}
+    clusters = {question.cluster, question.partner} - {None}
     # A small draw nearly always suffices, and keeps the cost for one question independent of the task's size.
     for size in (min(len(pool), 4 * shots + 16), len(pool)):
         usable = [
             example
             for example in rng.sample(pool, size)
-            if not own & {example.cluster, example.partner} and set(example.requests) != set(question.requests)
+            if not clusters & {example.cluster, example.partner} and set(example.requests) != set(question.requests)
         ]
         if len(usable) >= shots:
             break

@@ -1,7 +1,7 @@
 """What a task is, and what it asks of a model."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Literal, NamedTuple, Protocol
 
@@ -89,6 +89,12 @@ class Task:
     questions: list[Question]
     kind: Kind = "choice"
     shots: int = 0
+    train: list[Question] = field(default_factory=list)  # what a trained readout may learn from; never reported
+    whole_items: int | None = None  # the size of the whole task, if this is a part of it
+
+    @property
+    def items(self) -> list[str]:
+        return list(dict.fromkeys(question.item for question in self.questions))
 
     @cached_property
     def digest(self) -> str:

@@ -5,7 +5,6 @@ from dataclasses import replace
 from grounding_datasets.common.errors import UsageError
 from grounding_datasets.common.files import digest
 from grounding_eval.leaks import words_of
-from grounding_eval.prompting import first_items
 from grounding_eval.questions import Question, Task
 
 HALVES = ("dev", "test")
@@ -37,6 +36,16 @@ def half(task: Task, name: str) -> Task:
 
 
 def sample(task: Task, size: int) -> Task:
-    shuffled = replace(task, questions=sorted(task.questions, key=lambda question: digest(question.item)))
-    kept = {question.item for question in first_items(shuffled, size).questions}
-    return replace(task, questions=[question for question in task.questions if question.item in kept])
+    """That many items from all over the task. A larger sample holds every smaller one."""
+    return _with_items(task, set(sorted(task.items, key=digest)[:size]))
+
+
+def first_items(task: Task, size: int) -> Task:
+    """The items that lm-evaluation-harness takes under a limit."""
+    return _with_items(task, set(task.items[:size]))
+
+
+def _with_items(task: Task, items: set[str]) -> Task:
+    """These items with all their prompts. A task scored by pairs keeps its pairs whole."""
+    twins = {question.cluster for question in task.questions if question.item in items and task.kind == "pairs"}
+    return replace(task, questions=[q for q in task.questions if q.item in items or q.cluster in twins])

@@ -19,7 +19,7 @@ from grounding_eval.tasks.custom import read_task_file
 from grounding_eval.tasks.downloads import find_file
 from grounding_eval.tasks.planted import world_task
 
-_ENDINGS = re.compile(r"(:(answers_only|random_labels|dev|test|[0-9]+))*$")
+_ENDINGS = re.compile(r"(:(answers_only|random_labels|dev|test|(first)?[0-9]+))*$")
 WORLD_TASKS = {f"world_{name}": name for name in PROPERTIES}
 
 
@@ -45,10 +45,17 @@ def list_tasks() -> list[dict[str, Any]]:
 
 
 def load_tasks(
-    names: Iterable[str], limit: int | None = None, shots: int = 0, seed: int = 0, world: World | None = None
+    names: Iterable[str],
+    limit: int | None = None,
+    shots: int = 0,
+    seed: int = 0,
+    world: World | None = None,
+    limit_takes_first: bool = False,
 ) -> list[Task]:
-    """Each name is a task, a group, a file or probes joined by `+`, followed by any of `:dev`, `:test`, a sample's
-    size such as `:500`, and `:answers_only` or `:random_labels`."""
+    """Load tasks by name: a task, a group, a file or probes joined by `+`, then any endings, such as `:test:500`.
+
+    `limit` draws items as `:500` does. With `limit_takes_first` it acts as `:first500`, as in the studies of 0.1.
+    """
     if (limit is not None and limit < 1) or shots < 0:
         raise UsageError("The limit must be at least 1, and the number of shots at least 0.")
     wanted: dict[tuple[str, str], None] = {}
@@ -59,18 +66,29 @@ def load_tasks(
     tasks: dict[str, Task] = {}
     for name, endings in wanted:
         whole = _load(name, world or World())
-        whole, variants = replace(whole, name=whole.name + endings), endings.split(":")
+        task, variants = replace(whole, name=whole.name + endings), endings.split(":")
+        if task.name in tasks:
+            raise UsageError(f"Two tasks are called '{task.name}'. Rename the file {name}.")
         for variant in variants:
-            whole = selecting.half(whole, variant) if variant in selecting.HALVES else whole
-            whole = prompting.answers_only(whole) if variant == "answers_only" else whole
-        if whole.name in tasks:
-            raise UsageError(f"Two tasks are called '{whole.name}'. Rename the file {name}.")
-        sizes = [int(variant) for variant in variants if variant.isdigit()]
-        limited = prompting.first_items(selecting.sample(whole, min(sizes)) if sizes else whole, limit)
-        if not limited.questions:
-            raise UsageError(f"{whole.name} has no items. Use the whole task.")
-        tasks[whole.name] = prompting.with_examples(limited, whole, shots, seed, "random_labels" in variants)
+            task = selecting.half(task, variant) if variant in selecting.HALVES else task
+            task = prompting.answers_only(task) if variant == "answers_only" else task
+        if limit:
+            variants.append(f"first{limit}" if limit_takes_first else str(limit))
+        part = _limited(task, variants)
+        if not part.questions:
+            raise UsageError(f"{task.name} has no items. Use the whole task.")
+        if len(part.items) < len(whole.items):
+            part = replace(part, whole_items=len(whole.items))
+        tasks[task.name] = prompting.with_examples(part, task, shots, seed, "random_labels" in variants)
     return list(tasks.values())
+
+
+def _limited(task: Task, variants: list[str]) -> Task:
+    if sizes := [int(variant) for variant in variants if variant.isdigit()]:
+        task = selecting.sample(task, min(sizes))
+    if sizes := [int(variant.removeprefix("first")) for variant in variants if variant.startswith("first")]:
+        task = selecting.first_items(task, min(sizes))
+    return task
 
 
 def _load(name: str, world: World) -> Task:

@@ -47,7 +47,7 @@ def lambada(items: Path) -> Iterator[Question]:
 
 
 def blimp(*paradigms: Path) -> Iterator[Question]:
-    """Interleaved, so that a limit takes from every paradigm."""
+    """Interleaved, so that the first items come from every paradigm."""
     for number, items in enumerate(zip(*map(records, paradigms), strict=True)):
         for item in items:
             # The right sentence alternates in place, so that a model that cannot tell them apart scores 50%.
