@@ -1,5 +1,6 @@
 """A folder of scores: `scores.jsonl` has a row for each question, and `scores.json` says how they were made."""
 
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,10 +20,15 @@ SCORES_FORMAT = 1
 ROWS, SUMMARY, QUESTIONS = "scores.jsonl", "scores.json", "questions.jsonl"
 REQUIRED = ("task", "item", "cluster", "prompt", "correct")
 _TEXT_COLUMNS = ("task", "item", "cluster", "prompt", "partner", "subset", "question")
-_SCHEMA = pa.schema(
-    {**dict.fromkeys(_TEXT_COLUMNS, pa.string()), "correct": pa.bool_(), "logprob": pa.float64()}
-    | {"pictured": pa.bool_(), "right_choices": pa.int64()}
-)
+_COLUMNS = dict.fromkeys(_TEXT_COLUMNS, pa.string())
+_COLUMNS |= {"logprob": pa.float64(), "pictured": pa.bool_(), "right_choices": pa.int64()}
+_CORRECT = re.compile(r"correct(?:_\w+)?", re.ASCII)
+_CORRECT_KEY = re.compile(rb'"(correct(?:_\w+)?)"(\s*:\s*)')
+
+
+def column_of(metric: str) -> str:
+    """The column of the rows that holds a measure: `correct_norm` for `acc_norm`."""
+    return "correct" + metric.removeprefix("acc")
 
 
 def write_scores(folder: Path, rows: Iterable[dict[str, Any]], summary: dict[str, Any]) -> None:
@@ -51,7 +57,9 @@ class Scores:
     tasks: dict[str, pa.Table]  # sorted by item and prompt
 
     def values(self, task: str, column: str) -> np.ndarray | None:
-        """None unless every row has one."""
+        """A column of a task's rows, or None unless every row has a value."""
+        if column not in self.tasks[task].column_names:
+            return None
         values = self.tasks[task][column]
         return None if values.null_count else values.to_numpy().astype(np.float64)
 
@@ -60,13 +68,8 @@ def read_scores(folder: Path) -> Scores:
     path = folder / ROWS
     if not path.is_file():
         raise GroundingError(f"{folder} holds no {ROWS}. Name a run folder, or one that `grounding eval` wrote.")
-    try:
-        options = pyarrow.json.ParseOptions(explicit_schema=_SCHEMA, unexpected_field_behavior="ignore")
-        table = pyarrow.json.read_json(path, parse_options=options)
-        not_finite = pc.any(pc.invert(pc.is_finite(table["logprob"]))).as_py()
-        if not_finite or any(table[name].null_count for name in REQUIRED[:-1]):
-            table = _read_loosely(path)
-    except pa.ArrowInvalid:
+    table = _read_quickly(path)
+    if table is None:
         table = _read_loosely(path)
     if not len(table):
         raise GroundingError(f"{path} has no rows. Score the model again.")
@@ -83,28 +86,54 @@ def read_scores(folder: Path) -> Scores:
     return Scores(folder, read_summary(folder), tasks)
 
 
+def _schema(measures: Iterable[str]) -> pa.Schema:
+    return pa.schema(_COLUMNS | dict.fromkeys(["correct", *sorted(measures)], pa.float64()))
+
+
+def _read_quickly(path: Path) -> pa.Table | None:
+    """Parse the rows with Arrow. None if any row needs a closer look."""
+    text = path.read_bytes()
+    keys = set(_CORRECT_KEY.findall(text))
+    # Arrow refuses a column that mixes true and false with the shares of tied choices.
+    for name, colon in keys:
+        key = b'"' + name + b'"' + colon
+        text = text.replace(key + b"true", key + b"1").replace(key + b"false", key + b"0")
+    measures = {name.decode() for name, _ in keys}
+    options = pyarrow.json.ParseOptions(explicit_schema=_schema(measures), unexpected_field_behavior="ignore")
+    try:
+        table = pyarrow.json.read_json(pa.BufferReader(text), parse_options=options)
+    except pa.ArrowInvalid:
+        return None
+    valid = [pc.and_(pc.greater_equal(table[name], 0), pc.less_equal(table[name], 1)) for name in measures]
+    if any(pc.all(column).as_py() is False for column in (*valid, pc.is_finite(table["logprob"]))):
+        return None
+    return None if any(table[name].null_count for name in REQUIRED[:-1]) else table
+
+
 def _read_loosely(path: Path) -> pa.Table:
-    """Rows from other programs, with numbers for names or for `correct`. Slower, and it names a faulty line."""
-    rows = []
+    """Parse rows from other programs, which may have numbers for names. Slower, and it names a faulty line."""
+    rows, measures = [], set()
     for row in read_rows(path, bool, ""):
         missing = [
             name for name in REQUIRED if name not in row.cells or (name != "correct" and row.cells[name] is None)
         ]
         if row.fault or missing:
             raise GroundingError(f"{row.where}: {row.fault or f'{missing[0]!r} is missing'}. Mend the row.")
-        correct, logprob = row.cells["correct"], row.cells.get("logprob")
-        if correct is not None and not (isinstance(correct, int | float) and 0 <= correct <= 1):
-            raise GroundingError(f"{row.where}: 'correct' is {correct!r}. Write true, false or a number from 0 to 1.")
+        shares = {name: value for name, value in row.cells.items() if _CORRECT.fullmatch(name) and value is not None}
+        for name, share in shares.items():
+            if not (isinstance(share, int | float) and 0 <= share <= 1):
+                raise GroundingError(f"{row.where}: {name!r} is {share!r}. Write true, false or a number from 0 to 1.")
+        logprob = row.cells.get("logprob")
         if logprob is not None and not (isinstance(logprob, int | float) and np.isfinite(logprob)):
             raise GroundingError(f"{row.where}: 'logprob' is {logprob!r}. Write a finite number.")
-        names: dict[str, Any] = {
+        cells: dict[str, Any] = {
             name: None if row.cells.get(name) is None else str(row.cells[name]) for name in _TEXT_COLUMNS
         }
-        names |= {"pictured": pictured} if isinstance(pictured := row.cells.get("pictured"), bool) else {}
-        rows.append(names | {"correct": None if correct is None else float(correct), "logprob": logprob})
-    return pa.Table.from_pylist(
-        rows, _SCHEMA.set(_SCHEMA.get_field_index("correct"), pa.field("correct", pa.float64()))
-    )
+        if isinstance(row.cells.get("pictured"), bool):
+            cells["pictured"] = row.cells["pictured"]
+        rows.append(cells | {name: float(share) for name, share in shares.items()} | {"logprob": logprob})
+        measures.update(shares)
+    return pa.Table.from_pylist(rows, _schema(measures))
 
 
 def require_same_questions(first: Scores, other: Scores) -> None:

@@ -1,12 +1,12 @@
 """The paired interval that counts both training noise (seeds) and item noise (clusters). docs/method.md derives it."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
-from scipy.special import stdtr, stdtrit
+from scipy.special import betaincinv, stdtr, stdtrit
 
 ALPHA = 0.05
 POWER = 0.8
@@ -117,6 +117,37 @@ def paired_estimate(differences: np.ndarray, clustering: Clustering, bounded: bo
     unseen = 1 - (ALPHA / 2) ** (1 / clustering.effective_count)
     sign_test = min(1.0, 2 * 0.5**clustering.effective_count) if delta else 1.0
     return Estimate(delta, unseen * (1 + abs(delta)) if bounded else None, sign_test, None)
+
+
+class Interval(NamedTuple):
+    low: float
+    high: float
+
+
+def share_interval(values: np.ndarray, clustering: Clustering) -> Interval:
+    """The 95% interval of a mean score. `values` is [seeds, rows], each from 0 to 1.
+
+    It is Clopper and Pearson's, for the number of independent items that would be as noisy as these (Korn and
+    Graubard's method), so it stays between 0 and 1 and is no point at either end.
+    """
+    mean, noise = float(values.mean()), paired_estimate(values, clustering).noise
+    if not clustering.measurable:
+        return Interval(0.0, 1.0)
+    count = clustering.effective_count
+    if noise:
+        count = mean * (1 - mean) * (float(stdtrit(math.inf, 1 - ALPHA / 2)) / noise.half_width) ** 2
+        count = min(count, values.shape[1])
+    right, wrong = count * mean, count * (1 - mean)
+    low = float(betaincinv(right, wrong + 1, ALPHA / 2)) if right > 0 else 0.0
+    return Interval(low, float(betaincinv(right + 1, wrong, 1 - ALPHA / 2)) if wrong > 0 else 1.0)
+
+
+def score_interval(rows: Sequence[Mapping[str, Any]], column: str = "correct") -> Interval | None:
+    """The 95% interval `(low, high)` of one model's score on a task. None unless every row has the column."""
+    if not rows or any(row.get(column) is None for row in rows):
+        return None
+    clustering = Clustering([row["cluster"] for row in rows], [row.get("partner") or row["cluster"] for row in rows])
+    return share_interval(np.array([[row[column] for row in rows]], float), clustering)
 
 
 def holm(p_values: Sequence[float]) -> list[float]:
