@@ -79,6 +79,13 @@ def seed_generators(seed: int, device: torch.device) -> None:
         torch.mps.manual_seed(seed)
 
 
+def forked_generators(device: torch.device) -> AbstractContextManager[Any]:
+    """Put the caller's random state back when the block ends."""
+    if device.type == "cpu":
+        return torch.random.fork_rng([])
+    return torch.random.fork_rng([device], device_type=device.type)
+
+
 @contextmanager
 def cpu_threads(count: int | None) -> Iterator[None]:
     before = torch.get_num_threads()
@@ -90,9 +97,10 @@ def cpu_threads(count: int | None) -> Iterator[None]:
 
 
 def tune_for_inference(model: nn.Module) -> None:
-    """Send fp32 linear layers through oneDNN where that beats torch's default. The model cannot be trained afterwards.
+    """Send fp32 linear layers through oneDNN where that beats torch's default, on a model that is ours alone.
 
-    With AVX-512 it can be twice as fast. With AVX2 it gains only on layers as wide as a vocabulary.
+    With AVX-512 it can be twice as fast. With AVX2 it gains only on layers as wide as a vocabulary. The kernels hold
+    copies of the weights and have no gradients, so train only under `without_fused_kernels`.
     """
     narrowest = {"AVX512": 256, "AVX2": 16_384}.get(torch.backends.cpu.get_cpu_capability())
     if narrowest and next(model.parameters()).device.type == "cpu" and torch.backends.mkldnn.is_available():
@@ -106,6 +114,23 @@ def use_onednn(model: nn.Module, narrowest: int) -> None:
             weight = layer.weight.detach().T if isinstance(layer, Conv1D) else layer.weight.detach()
             if len(weight) >= narrowest:
                 layer.forward = partial(_onednn_linear, torch.ops.mkldnn._reorder_linear_weight(weight), layer.bias)
+
+
+def remove_fused_kernels(model: nn.Module) -> dict[nn.Module, Any]:
+    """Undo `tune_for_inference`. Returns what each layer had."""
+    fused = [layer for layer in model.modules() if getattr(layer.forward, "func", None) is _onednn_linear]
+    return {layer: vars(layer).pop("forward") for layer in fused}
+
+
+@contextmanager
+def without_fused_kernels(model: nn.Module) -> Iterator[None]:
+    """Use torch's own layers for a while. The block must leave their weights as they were."""
+    kernels = remove_fused_kernels(model)
+    try:
+        yield
+    finally:
+        for layer, kernel in kernels.items():
+            layer.forward = kernel
 
 
 def _onednn_linear(packed_weight: Tensor, bias: Tensor | None, inputs: Tensor) -> Tensor:

@@ -21,13 +21,13 @@ class OutputLayer:
         config = lm.config.get_text_config()
         self.cap: float | None = next(filter(None, (getattr(config, key, None) for key in _CAP_KEYS)), None)
         self.scale = 1.0
-        first = torch.zeros(1, dtype=torch.long, device=lm.device)
+        columns = torch.arange(4, device=lm.device)  # Several tokens, because a padding token's states can be zero.
         with torch.no_grad():
-            states, own = read_and_predict(lm, (first, first), input_ids=torch.tensor([[1, 2]], device=lm.device))
-            raw, uncapped = self.linear(states[0, :1]), self.cap * (own / self.cap).atanh() if self.cap else own
+            states, logits = read_and_predict(lm, (0 * columns, columns), input_ids=columns[None] + 1)
+            raw, uncapped = self.linear(states[0]), self.cap * (logits / self.cap).atanh() if self.cap else logits
             scale = (uncapped / raw).nanmedian().item()
             self.scale = 1.0 if math.isclose(scale, 1, rel_tol=1e-4) else scale
-            if not torch.allclose(self.finish(raw), own, atol=1e-3 * own.abs().max().item()):
+            if not torch.allclose(self.finish(raw), logits, atol=1e-3 * logits.abs().max().item()):
                 raise GroundingError(
                     f"{type(lm).__name__} changes its logits in a way that training cannot follow. Use another tower."
                 )
@@ -52,7 +52,7 @@ class OutputLayer:
 
 
 class _CrossEntropy(torch.autograd.Function):
-    """The gradients are worked out while each chunk of logits is at hand, so that none is kept or computed twice."""
+    """Fused cross-entropy: each chunk's gradients are taken while its logits are at hand, so that none is kept."""
 
     @staticmethod
     def forward(
