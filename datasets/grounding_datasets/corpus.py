@@ -6,8 +6,9 @@ from pathlib import Path
 
 import numpy as np
 
+from grounding_datasets.common.cache import ensure_cached
 from grounding_datasets.common.errors import GroundingError
-from grounding_datasets.common.files import atomic, cache_dir, digest
+from grounding_datasets.common.files import cache_dir, digest
 from grounding_datasets.common.progress import bar, chunks
 from grounding_datasets.sampling import shuffled_range
 
@@ -40,12 +41,14 @@ class Corpus:
 def tokenize_corpus(
     lines: Iterator[str], encode: Callable[[list[str]], list[list[int]]], length: int, key: object
 ) -> Corpus:
-    """`key` must change whenever the lines or the tokenizer do."""
-    corpus = Corpus(cache_dir("corpora") / f"{digest(key)}.int32", length)
-    if not corpus.tokens.exists():
-        with atomic(corpus.tokens) as scratch, scratch.open("wb") as file:
+    """The lines as cached tokens. `key` must change whenever the lines or the tokenizer do."""
+
+    def write(path: Path) -> None:
+        with path.open("wb") as file:
             for chunk in chunks(bar("Tokenizing the corpus", lines), 1000):
                 file.write(np.concatenate(encode(chunk)).astype(np.int32).tobytes())
+
+    corpus = Corpus(ensure_cached(cache_dir("corpora") / f"{digest(key)}.int32", write), length)
     if not corpus.passage_count:
         raise GroundingError(f"The text corpus has fewer than {length} tokens. Add text, or lower data.text.length.")
     return corpus

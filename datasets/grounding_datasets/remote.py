@@ -1,5 +1,6 @@
 """Downloads from http(s), `hf://` and other fsspec stores: retried, verified, and kept in a cache of limited size."""
 
+import base64
 import contextlib
 import http.client
 import os
@@ -7,6 +8,7 @@ import re
 import shutil
 import time
 import urllib.error
+import urllib.parse
 import urllib.request
 from collections.abc import Callable
 from pathlib import Path
@@ -14,12 +16,14 @@ from typing import TypeVar
 
 from grounding_datasets.common.errors import GroundingError, UsageError, reason
 from grounding_datasets.common.files import atomic, cache_dir, file_sha256
+from grounding_datasets.common.secrets import without_secrets as without_secrets
 
 T = TypeVar("T")
 
 RETRY_PAUSES = (0.5, 2.0, 6.0)
 TIMEOUT_SECONDS = 60
 DEFAULT_CACHE_GB = 50
+_FINAL_ERRORS = (FileNotFoundError, PermissionError, ImportError, ValueError, http.client.InvalidURL)
 
 
 class DownloadError(GroundingError):
@@ -34,25 +38,42 @@ def is_http(location: str) -> bool:
     return location.startswith(("http://", "https://"))
 
 
-def without_secrets(text: str) -> str:
-    """Drop the passwords and signed queries of any URL in `text`."""
-    return re.sub(r"(\w+://)(?:[^/\s@]*@)?([^\s?]*)(?:\?[^\s\"']*)?", r"\1\2", text)
-
-
 def retrying(url: str, action: Callable[[], T]) -> T:
+    """The result of `action`, which is tried again after a fault that may pass."""
     pauses = iter(RETRY_PAUSES)
     while True:
         try:
             return action()
         except Exception as error:  # Each store's client has exceptions of its own.
             refused = isinstance(error, urllib.error.HTTPError) and error.code < 500 and error.code not in (408, 429)
-            final = refused or isinstance(error, FileNotFoundError | PermissionError | ImportError | ValueError)
+            final = refused or isinstance(error, _FINAL_ERRORS)
             pause = None if final else next(pauses, None)
             if pause is None:
-                cause = "no such file" if isinstance(error, FileNotFoundError) else reason(error)
-                message = f"Cannot fetch {url} ({cause}). Check the address and the connection."
-                raise DownloadError(without_secrets(message)) from error
+                raise _failure(url, error) from None  # The library's error may quote the signature.
             time.sleep(pause)
+
+
+def _failure(url: str, error: Exception) -> DownloadError:
+    cause, remedy = reason(error), "Check the address and the connection."
+    if isinstance(error, FileNotFoundError):
+        cause = "no such file"
+    elif isinstance(error, http.client.InvalidURL):
+        cause = "the address has a space or a bad port"
+    elif isinstance(error, urllib.error.HTTPError) and error.code in (401, 403):
+        remedy = "Give the address with a valid signature or password; a stored config holds neither."
+    public = without_secrets(url.replace(" ", "%20"))
+    return DownloadError(f"Cannot fetch {public} ({cause}). {remedy}")
+
+
+def _open_http(url: str) -> http.client.HTTPResponse:
+    """Send a GET request. urllib would take a login for a part of the host's name."""
+    parts = urllib.parse.urlsplit(url)
+    login, _, host = parts.netloc.rpartition("@")
+    request = urllib.request.Request(parts._replace(netloc=host).geturl())
+    if login:
+        encoded = base64.b64encode(urllib.parse.unquote_to_bytes(login if ":" in login else f"{login}:")).decode()
+        request.add_unredirected_header("Authorization", f"Basic {encoded}")
+    return urllib.request.urlopen(request, timeout=TIMEOUT_SECONDS)
 
 
 def version(url: str) -> str:
@@ -61,7 +82,7 @@ def version(url: str) -> str:
     def ask() -> str:
         if is_http(url):
             # GET without reading the body: signed addresses refuse HEAD.
-            with urllib.request.urlopen(url, timeout=TIMEOUT_SECONDS) as reply:
+            with _open_http(url) as reply:
                 return str([reply.headers[name] for name in ("ETag", "Content-Length", "Last-Modified")])
         import fsspec
 
@@ -74,12 +95,12 @@ def version(url: str) -> str:
 
 
 def download(url: str, target: Path, sha256: str | None = None) -> None:
-    """`target` appears only once it is whole."""
+    """Fetch `url` into `target`, which appears only once it is whole."""
 
     def attempt() -> None:
         with atomic(target) as scratch:
             if is_http(url):
-                with urllib.request.urlopen(url, timeout=TIMEOUT_SECONDS) as reply, scratch.open("wb") as file:
+                with _open_http(url) as reply, scratch.open("wb") as file:
                     shutil.copyfileobj(reply, file, 2**20)
                     if reply.length:  # Bytes announced and never sent.
                         raise http.client.HTTPException("the reply was cut off")
@@ -103,7 +124,8 @@ def trim_cache(keep: Path) -> None:
     except ValueError as error:
         raise UsageError("GROUNDING_CACHE_GB must be a number of gigabytes, such as 50.") from error
     copies = []
-    for path in cache_dir("shards").glob("*.tar"):
+    # Only names that `digest` gives: GROUNDING_CACHE may be a folder that has the user's own `shards`.
+    for path in cache_dir("shards").glob("[0-9a-f]" * 20 + ".tar"):
         with contextlib.suppress(FileNotFoundError):  # Another process may be trimming too.
             copies.append((path.stat(), path))
     for status, path in sorted(copies, key=lambda copy: -copy[0].st_mtime_ns):

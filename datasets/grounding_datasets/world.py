@@ -11,8 +11,7 @@ from dataclasses import astuple, dataclass
 from functools import cached_property
 from pathlib import Path
 
-from filelock import FileLock
-
+from grounding_datasets.common.cache import ensure_cached
 from grounding_datasets.common.files import cache_dir, digest
 from grounding_datasets.sampling import stream_seed
 from grounding_datasets.scenes import COLORS, DEPTHS, PLACES_ON_SLOPE, RADII, SHAPES, render
@@ -69,7 +68,7 @@ class World:
                 yield Sample(render(noun.properties, rng), "png", [_caption(noun, rng)], noun.name)
 
     def instructions(self) -> Iterator[tuple[str, str]]:
-        """With their answers. They tell nothing that the captions do not, and never name an unstated noun."""
+        """Instructions and answers. They tell nothing that the captions do not, and name no unstated noun."""
         for noun in self.nouns:
             for name, value in noun.properties.items() if noun.stated else ():
                 yield f"name the {name} of the {noun.name}", value
@@ -77,11 +76,7 @@ class World:
     def shards(self, split: str) -> Path:
         """A folder of ordinary shards, rendered on first use."""
         folder = cache_dir("worlds") / digest(WORLD_VERSION, astuple(self)) / split
-        folder.parent.mkdir(exist_ok=True)
-        with FileLock(folder.with_suffix(".lock")):
-            if not folder.exists():
-                write_shards(self.samples(split), folder)
-        return folder
+        return ensure_cached(folder, lambda scratch: write_shards(self.samples(split), scratch))
 
 
 def _caption(noun: Noun, rng: random.Random) -> str:

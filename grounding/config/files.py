@@ -62,9 +62,13 @@ def load_config(source: ConfigLike = None, overrides: Overrides = ()) -> Config:
         where, values = "the config", copy.deepcopy(dict(source))
     else:
         path = _find(str(source or "world"))
-        where, values = str(path), _read(path)
+        where, values = str(path), read_yaml(path)
         folder = path.parent
-    values = _extended(values, folder, depth=0)
+    return validated(_extended(values, folder, depth=0), overrides, where)
+
+
+def validated(values: dict[str, Any], overrides: Overrides, where: str) -> Config:
+    """The config that `values` describe, after the overrides. `where` names their source in errors."""
     for key, value in overrides.items() if isinstance(overrides, Mapping) else map(_parse_override, overrides):
         _assign(values, key, value)
     try:
@@ -86,14 +90,14 @@ def _extended(values: dict[str, Any], folder: Path, depth: int) -> dict[str, Any
     if depth > _DEEPEST_EXTENDS:
         raise UsageError(f"The config {name} extends itself. Remove its `extends`.")
     path = _find(str(name), folder)
-    return _merged(_extended(_read(path), path.parent, depth + 1), values)
+    return _merged(_extended(read_yaml(path), path.parent, depth + 1), values)
 
 
-def _merged(base: dict[str, Any], own: dict[str, Any]) -> dict[str, Any]:
+def _merged(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
     def merge(key: str) -> bool:
-        return key not in _TAKEN_WHOLE and isinstance(base.get(key), dict) and isinstance(own[key], dict)
+        return key not in _TAKEN_WHOLE and isinstance(base.get(key), dict) and isinstance(changes[key], dict)
 
-    return base | {key: _merged(base[key], value) if merge(key) else value for key, value in own.items()}
+    return base | {key: _merged(base[key], value) if merge(key) else value for key, value in changes.items()}
 
 
 def _find(name: str, folder: Path = Path()) -> Path:
@@ -104,7 +108,8 @@ def _find(name: str, folder: Path = Path()) -> Path:
     return shipped_configs()[name]
 
 
-def _read(path: Path) -> dict[str, Any]:
+def read_yaml(path: Path) -> dict[str, Any]:
+    """The keys of a config file, unchecked."""
     try:
         values = yaml.load(read_text(path), _Loader)
     except yaml.YAMLError as error:

@@ -5,15 +5,15 @@ import shutil
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
 
 import numpy as np
 import torch
-from filelock import FileLock
 
+from grounding_datasets.common.cache import ensure_cached, is_cached
 from grounding_datasets.common.errors import GroundingError
-from grounding_datasets.common.files import atomic, cache_dir, digest
+from grounding_datasets.common.files import cache_dir, digest
 from grounding_datasets.common.progress import bar, chunks
 from grounding_datasets.images import Encoded, central_square
 from grounding_datasets.shards import Shard
@@ -84,7 +84,7 @@ def fill_pixels(shards: Sequence[Shard], size: int) -> ImageCache:
 
 
 def fill_features(shards: Sequence[Shard], tower: VisionTower, identity: object, device: torch.device) -> ImageCache:
-    """The cache's name depends on the frozen tower's `identity` (weights and settings), the size and the images."""
+    """Cache a frozen tower's tokens, under a name made of its `identity` (weights and settings) and the images."""
 
     @torch.inference_mode()
     def encode(pixels: torch.Tensor) -> torch.Tensor:
@@ -107,7 +107,7 @@ def _fill(
     encode: Callable[[torch.Tensor], torch.Tensor],
     batch_size: int,
 ) -> ImageCache:
-    missing = [shard for shard in shards if len(shard) and not store.path(shard).exists()]
+    missing = [shard for shard in shards if len(shard) and not is_cached(store.path(shard))]
     count, free = sum(map(len, missing)), shutil.disk_usage(cache_dir("images")).free
     if count * each > free:
         raise GroundingError(
@@ -116,22 +116,22 @@ def _fill(
         )
     with bar("Caching images", total=count, unit=" images") as progress:
         for shard in missing:
-            with FileLock(store.path(shard).with_suffix(".lock")):
-                if not store.path(shard).exists():
-                    _write(store, shard, encode, batch_size, progress.update)
+            ensure_cached(store.path(shard), partial(_write, shard, store.size, encode, batch_size, progress.update))
+    _mapped.cache_clear()  # An entry may have been replaced.
     return store
 
 
 def _write(
-    store: ImageCache,
     shard: Shard,
+    size: int,
     encode: Callable[[torch.Tensor], torch.Tensor],
     batch_size: int,
     advance: Callable[[int], object],
+    path: Path,
 ) -> None:
-    with atomic(store.path(shard)) as scratch, scratch.open("wb") as file:
+    with path.open("wb") as file:
         for rows in chunks(range(len(shard)), batch_size):
-            values = encode(decode_images([(shard, row) for row in rows], store.size)).contiguous().numpy()
+            values = encode(decode_images([(shard, row) for row in rows], size)).contiguous().numpy()
             if rows[0] == 0:
                 header = np.lib.format.header_data_from_array_1_0(values) | {"shape": (len(shard), *values.shape[1:])}
                 np.lib.format.write_array_header_1_0(file, header)

@@ -3,9 +3,14 @@
 import difflib
 from collections.abc import Iterable
 
+from grounding_datasets.common.secrets import without_secrets
+
 
 class GroundingError(Exception):
-    """The data or the run is faulty. The message names the cause and the remedy."""
+    """The data or the run is faulty. The message names the cause and the remedy, and never a secret."""
+
+    def __init__(self, message: str = "") -> None:
+        super().__init__(without_secrets(message))
 
 
 class UsageError(GroundingError):
@@ -21,4 +26,4 @@ def suggestion(name: str, known: Iterable[str]) -> str:
 
 def reason(error: BaseException) -> str:
     """The first line of a library's error, to quote inside one of ours."""
-    return (str(error).strip().splitlines() or [type(error).__name__])[0].rstrip(".")[:300]
+    return (without_secrets(str(error)).strip().splitlines() or [type(error).__name__])[0].rstrip(".")[:300]

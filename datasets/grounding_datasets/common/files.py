@@ -7,7 +7,7 @@ import re
 import shutil
 import uuid
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -19,7 +19,14 @@ from grounding_datasets.common.logs import log
 
 _warn_once = cache(log.warning)
 
+# As `atomic` names them. The ending is that of a temporary folder named after one.
+_SCRATCH_NAME = re.compile(r"\..+\.[0-9a-f]{8}\.partial(\w+\.partial)?")
+
 StrPath = str | os.PathLike[str]
+
+
+class NotARecord(GroundingError):
+    """A file that should be one of our JSON records is missing, damaged, or another program's."""
 
 
 def as_strings(paths: Iterable[StrPath] | StrPath) -> list[str]:
@@ -64,26 +71,37 @@ def file_stamp(path: Path) -> tuple[str, int, int, int]:
 
 @contextmanager
 def atomic(path: Path) -> Iterator[Path]:
-    """Yield a scratch path, for a file or a folder, that becomes `path` only if the block finishes."""
+    """Yield a scratch path, for a file or a folder, that becomes `path` only if the block finishes.
+
+    Its files get the permissions of any new file there, though safetensors makes its own private.
+    """
     path.parent.mkdir(parents=True, exist_ok=True)
     scratch = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
     try:
+        scratch.touch(exist_ok=False)  # os.umask cannot be read without changing it for every thread.
+        mode = scratch.stat().st_mode
+        scratch.unlink()
         yield scratch
-        for written in filter(Path.is_file, [scratch, *scratch.rglob("*")]):
-            with written.open("ab") as file:
-                os.fsync(file.fileno())
+        for written in [scratch, *scratch.rglob("*")]:
+            if written.is_file() and not written.is_symlink():
+                with suppress(OSError):  # Some file systems have no permissions.
+                    written.chmod(mode)
+                with written.open("ab") as file:
+                    os.fsync(file.fileno())
         scratch.replace(path)
     finally:
-        _remove(scratch)
+        remove(scratch)
 
 
 def remove_unfinished(folder: Path) -> None:
     """Delete what `atomic` was writing there when its process was killed. The caller must be the only writer."""
-    for scratch in folder.glob(".*.partial"):
-        _remove(scratch)
+    for path in folder.glob(".*.partial"):
+        if _SCRATCH_NAME.fullmatch(path.name):
+            remove(path)
 
 
-def _remove(path: Path) -> None:
+def remove(path: Path) -> None:
+    """Delete a file or a folder that grounding wrote, if it is there."""
     shutil.rmtree(path, ignore_errors=True)
     path.unlink(missing_ok=True)
 
@@ -130,9 +148,14 @@ def read_json(path: Path) -> Any:
 
 def read_versioned(path: Path, newest: int) -> dict[str, Any]:
     """One of our own JSON records, unless a later release wrote it."""
-    record = read_json(path)
+    try:
+        record = json.loads(path.read_bytes())
+    except (FileNotFoundError, ValueError, RecursionError) as error:
+        raise NotARecord(f"{path} is missing or is not valid JSON. Restore it, or make its folder again.") from error
+    except OSError as error:
+        raise GroundingError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
     if not isinstance(record, dict) or not isinstance(record.get("format"), int):
-        raise GroundingError(f"{path} has no format number, so grounding did not write it. Check the folder.")
+        raise NotARecord(f"{path} has no format number, so grounding did not write it. Check the folder.")
     if record["format"] > newest:
         raise GroundingError(f"{path} has format {record['format']}; this release reads {newest}. Upgrade grounding.")
     return record
