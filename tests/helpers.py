@@ -85,6 +85,7 @@ def tiny_model(folder, model_type="gpt2", adds_start=True, **sizes):
     import transformers
     from tokenizers import processors
 
+    from grounding_encoders.hub import loading
     from grounding_encoders.text import AUTO_CLASSES, CAUSAL, family_of
     from grounding_encoders.tokenization import load_tokenizer, train_tokenizer
 
@@ -109,7 +110,8 @@ def tiny_model(folder, model_type="gpt2", adds_start=True, **sizes):
         model_type, **{k: v for k, v in small.items() if k in known} | sizes | tokens
     )
     torch.manual_seed(0)
-    getattr(transformers, AUTO_CLASSES[family]).from_config(config).save_pretrained(folder)
+    with loading("language model", model_type):
+        getattr(transformers, AUTO_CLASSES[family]).from_config(config).save_pretrained(folder)
     return folder
 
 

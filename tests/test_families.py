@@ -16,14 +16,14 @@ from grounding.model.batch import Batch, Packing, TextBatch
 from grounding.model.joint import JointModel
 from grounding.model.targets import MaskedTokens, NextToken, targets_for
 from grounding.objectives import objective
-from grounding_encoders.text import MASKABLE_ENCODERS, context_window
+from grounding_encoders.text import context_window
 from grounding_eval.scoring import scorer_for
 from helpers import ONE_TASK, find, read_rows, tiny_model
 from test_gradients import gradients, trainer_for, uneven_data
 from test_scoring import load, logprobs, requests
 
 CAPTIONS = [[0, 5, 7, 7, 1], [0, 9, 1], [0, *range(20, 50), 1], [0, *range(60, 85), 1], [0, 7, 8, 1]]
-ENCODERS = [*sorted(MASKABLE_ENCODERS), "electra"]
+ENCODERS = ["bert", "distilbert", "roberta", "xlm-roberta", "electra", "roformer"]
 T5 = {"d_kv": 8, "d_ff": 48, "decoder_start_token_id": 3, "num_decoder_layers": 2}
 
 
@@ -54,7 +54,7 @@ def test_the_masked_loss_is_the_towers_own(tmp_path, model_type):
     lm, tokenizer = load(tmp_path, model_type)
     examples = targets_for(lm, tokenizer, 0.3).on(CAPTIONS)
     model, batch = text_only(lm, examples)
-    assert len(batch.text.tokens) == (2 if model_type in MASKABLE_ENCODERS else 5)
+    assert len(batch.text.tokens) == (5 if model_type == "roformer" else 2)
     alone = [
         F.cross_entropy(lm(torch.tensor([inputs])).logits[0, places], torch.tensor(targets), reduction="none")
         for inputs, places, targets in examples

@@ -65,7 +65,7 @@ def test_every_architecture_scores_as_its_own_forward_pass(tmp_path, model_type)
     scorer, asked = scorer_for(lm, tokenizer), requests()
     expected = [by_definition(lm, tokenizer.encode(a), tokenizer.encode(b, add_special_tokens=False)) for a, b in asked]
     assert logprobs(scorer, asked) == pytest.approx(expected, abs=2e-4)
-    assert (scorer.settings()["path"] == "prefix tree") == (model_type in MASKABLE_ARCHITECTURES)
+    assert (scorer.settings()["path"] == "prefix tree") == (model_type not in ("bloom", "falcon", "mamba"))
 
 
 def test_long_context_rotary_scaling_starts_where_it_would_alone(tmp_path):

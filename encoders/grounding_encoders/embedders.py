@@ -11,10 +11,11 @@ from torch import Tensor, nn
 from grounding_datasets import images
 from grounding_datasets.common.errors import GroundingError
 from grounding_datasets.common.progress import chunks
-from grounding_encoders.hub import load_pretrained, loading
+from grounding_encoders.hub import load_config, load_pretrained, loading
 from grounding_encoders.tokenization import require_vocabulary
 
 HUB_PREFIX = "hf-hub:"
+JOINT_MODEL_TYPES = ("clip", "siglip")  # of transformers
 _OPEN_CLIP_CONFIG, _OPEN_CLIP_WEIGHTS = "open_clip_config.json", "open_clip_model.safetensors"
 _SMALL_FILES = ["*.json", "*.txt", "*.model"]
 _TEXTS_AT_ONCE = {"cpu": 32, "mps": 128, "cuda": 512}
@@ -22,13 +23,14 @@ _TEXTS_AT_ONCE = {"cpu": 32, "mps": 128, "cuda": 512}
 
 @dataclass
 class Embedder:
-    """Embeddings need not have unit length."""
+    """A model that embeds images and texts. Embeddings need not have unit length."""
 
     network: nn.Module
     preprocess: Callable[[images.Encoded], Tensor]  # one image; called from several threads
     embed_images: Callable[[Tensor], Tensor]
     embed_texts: Callable[[list[str]], Tensor]
     logit_scale: float
+    tokenizer: Any = None  # the library's own
 
 
 def is_open_clip(name: str) -> bool:
@@ -36,7 +38,7 @@ def is_open_clip(name: str) -> bool:
 
 
 def open_clip_folder(name: str) -> str:
-    """A hub model is fetched without its pickled weights."""
+    """The model's local folder. A hub model is fetched without its pickled weights."""
     from huggingface_hub import snapshot_download
 
     if not name.startswith(HUB_PREFIX):
@@ -45,10 +47,10 @@ def open_clip_folder(name: str) -> str:
 
 
 def open_clip_embedder(name: str) -> Embedder:
-    import open_clip
-    from open_clip.transform import PreprocessCfg, image_transform_v2
-
     with loading("open_clip model", name):
+        import open_clip
+        from open_clip.transform import PreprocessCfg, image_transform_v2
+
         folder = open_clip_folder(name)
         # Left to itself, open_clip would unpickle other files, or only warn that it found none.
         source, weights = f"local-dir:{folder}", f"{folder}/{_OPEN_CLIP_WEIGHTS}"
@@ -65,15 +67,16 @@ def open_clip_embedder(name: str) -> Embedder:
         network.encode_image,
         _without_padding(network, tokenizer, network.encode_text),
         network.logit_scale.exp().item(),
+        tokenizer,
     )
 
 
 def transformers_embedder(name: str) -> Embedder:
-    from transformers import AutoConfig, AutoImageProcessor, AutoModel, AutoTokenizer
+    from transformers import AutoImageProcessor, AutoModel, AutoTokenizer
 
     with loading("image-text model", name):
-        config = AutoConfig.from_pretrained(name, trust_remote_code=False)
-        if config.model_type not in ("clip", "siglip") or not hasattr(config, "vision_config"):
+        config = load_config(name)
+        if config.model_type not in JOINT_MODEL_TYPES:
             raise GroundingError(
                 f"'{name}' is a {config.model_type} model. Name a run, a CLIP or SigLIP model of transformers, or an "
                 f"open_clip model (a folder, or {HUB_PREFIX} and its id)."
@@ -87,6 +90,8 @@ def transformers_embedder(name: str) -> Embedder:
         return processor(_decoded(image, config.vision_config.image_size), return_tensors="pt")["pixel_values"][0]
 
     def tokenize(texts: list[str]) -> Tensor:
+        # Both were trained on lower case, which SigLIP 2's tokenizer does not see to.
+        texts = [text.lower() for text in texts]
         # SigLIP was trained on texts padded to the full length and with no mask, and is much worse otherwise.
         length = {"padding": "max_length", "truncation": True, "max_length": config.text_config.max_position_embeddings}
         return tokenizer(texts, **length, split_special_tokens=True, return_tensors="pt")["input_ids"]
@@ -97,6 +102,7 @@ def transformers_embedder(name: str) -> Embedder:
         lambda pixels: network.get_image_features(pixel_values=pixels).pooler_output,
         _without_padding(network, tokenize, lambda tokens: network.get_text_features(input_ids=tokens).pooler_output),
         network.logit_scale.exp().item(),
+        tokenizer,
     )
 
 
@@ -108,12 +114,12 @@ def _decoded(image: images.Encoded, size: int) -> Any:
 def _without_padding(
     network: nn.Module, tokenize: Callable[[list[str]], Tensor], encode: Callable[[Tensor], Tensor]
 ) -> Callable[[list[str]], Tensor]:
-    """Most of a CLIP text is padding. It is cut off if a trial shows that the model does not read it."""
+    """Embed texts without their padding, which is most of a CLIP text, if a trial shows that it is not read."""
     trial = tokenize(["a photo"])
     padding = trial[0, -1]
 
     def needed(tokens: Tensor) -> Tensor:
-        """With one more, because the end token may be the same as the padding."""
+        """Each text's length and one more, because the end token may be the same as the padding."""
         return (torch.arange(tokens.shape[1]) * (tokens != padding)).amax(1) + 2
 
     try:
@@ -127,6 +133,7 @@ def _without_padding(
         lengths = needed(tokens) if can_cut else torch.full([len(texts)], tokens.shape[1])
         order = lengths.argsort(stable=True)
         groups = chunks(order.tolist(), _TEXTS_AT_ONCE[device.type])
-        return torch.cat([encode(tokens[own, : lengths[own[-1]]].to(device)).cpu() for own in groups])[order.argsort()]
+        parts = [encode(tokens[rows, : lengths[rows[-1]]].to(device)).cpu() for rows in groups]
+        return torch.cat(parts)[order.argsort()]
 
     return embed

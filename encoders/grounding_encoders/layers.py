@@ -13,7 +13,7 @@ from grounding_datasets.common.errors import UsageError, reason
 
 
 def blocks_of(network: nn.Module) -> list[nn.Module]:
-    """The members, in order, of its outermost lists of like modules."""
+    """A network's blocks: the members, in order, of its outermost lists of like modules."""
     members = list(network.children())
     alike = len({type(member) for member in members}) == 1 and all(list(member.children()) for member in members)
     if isinstance(network, nn.ModuleList | nn.Sequential) and alike:
@@ -23,7 +23,7 @@ def blocks_of(network: nn.Module) -> list[nn.Module]:
 
 @contextmanager
 def results_of(modules: list[nn.Module]) -> Iterator[list[Any]]:
-    """What any of them returns, in the order of the calls."""
+    """Record what the modules return, in the order of the calls."""
     results: list[Any] = []
     with ExitStack() as stack:
         for module in modules:
@@ -32,15 +32,18 @@ def results_of(modules: list[nn.Module]) -> Iterator[list[Any]]:
 
 
 def states_in(result: Any) -> Tensor:
-    """Some blocks return a tuple that starts with them."""
+    """The hidden states in a block's result, which may be a tuple that starts with them."""
     return result if isinstance(result, Tensor) else result[0]
 
 
 def freeze_first(network: nn.Module, count: int, run: Callable[[], object]) -> None:
-    """Freeze `count` blocks and all that feeds them. That is found from the graph of `run`, as names differ."""
+    """Freeze `count` blocks and all that feeds them, as found from the graph of `run`. All blocks means the tower."""
     blocks = blocks_of(network)
     if count > len(blocks):
         raise UsageError(f"Cannot freeze {count} layers of a tower that has {len(blocks)}. Freeze fewer.")
+    if count == len(blocks):
+        network.requires_grad_(False)
+        return
     with results_of([blocks[count - 1]]) as results:
         run()
     parameters = [parameter for parameter in network.parameters() if parameter.requires_grad]
@@ -63,13 +66,13 @@ def rerun_in_backward(network: nn.Module) -> None:
 
 
 def compile_blocks(network: nn.Module) -> None:
-    """Blocks of one kind share their compiled code, so depth costs no compiling time."""
+    """Compile block by block. Blocks of one kind share their code, so depth costs no compiling time."""
     for block in blocks_of(network):
         block.compile(dynamic=True)
 
 
 def drop_patches(network: nn.Module, share: float, run: Callable[[], object]) -> None:
-    """In training, the first block gets a random part of each image's patches, which carry their positions already."""
+    """Patch dropout: in training, the first block gets a random part of each image's patches, with their positions."""
 
     def keep_some(block: nn.Module, arguments: tuple[Any, ...]) -> tuple[Any, ...] | None:
         if not block.training:
@@ -79,8 +82,8 @@ def drop_patches(network: nn.Module, share: float, run: Callable[[], object]) ->
         leading = length - int(length**0.5) ** 2  # class and register tokens
         order = torch.rand(count, length, device=tokens.device)
         order[:, :leading] = torch.arange(-leading, 0, device=tokens.device)
-        kept = order.argsort(1)[:, : leading + max(1, round((length - leading) * (1 - share)))]
-        return tokens.gather(1, kept.unsqueeze(-1).expand(-1, -1, width)), *others
+        survivors = order.argsort(1)[:, : leading + max(1, round((length - leading) * (1 - share)))]
+        return tokens.gather(1, survivors.unsqueeze(-1).expand(-1, -1, width)), *others
 
     try:
         blocks_of(network)[0].register_forward_pre_hook(keep_some)

@@ -1,26 +1,32 @@
 """Text towers: unmodified Hugging Face language models, causal, masked or encoder-decoder."""
 
+from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 import transformers
 from torch import Tensor
 
 from grounding_datasets.common.errors import GroundingError, UsageError
-from grounding_encoders.hub import build_config, load_pretrained, loading
+from grounding_encoders import peft_folders
+from grounding_encoders.hub import build_config, load_config, load_pretrained, loading, quiet
 from grounding_encoders.tokenization import end_token, start_token
+from grounding_encoders.trials import agree, trial_logits, trial_tokens
 
 DEFAULT_WINDOW = 2048
 CAUSAL, MASKED, ENCODER_DECODER = "causal", "masked", "encoder-decoder"
 AUTO_CLASSES = {CAUSAL: "AutoModelForCausalLM", MASKED: "AutoModelForMaskedLM"}
 AUTO_CLASSES |= {ENCODER_DECODER: "AutoModelForSeq2SeqLM"}
-# Architectures that take positions from `position_ids` and attention from the mask alone, so that texts can share a
-# row. The tests hold each to the plain path, which all others take, such as ALiBi and state-space models.
+# Architectures that the tests require to pass the trial in `longest_maskable`. Nothing else depends on the list.
 MASKABLE_ARCHITECTURES = frozenset(
     "cohere gemma gemma2 gemma3_text gpt2 gpt_neox gptj granite llama mistral mixtral olmo olmo2 olmoe opt phi phi3 "  # noqa: SIM905
     "qwen2 qwen3 qwen3_moe smollm3 stablelm starcoder2".split()
 )
-MASKABLE_ENCODERS = frozenset(["bert", "distilbert", "roberta", "xlm-roberta"])
+# Config keys that say how far local or sparse attention reaches.
+_REACH_KEYS = ("sliding_window", "window_size", "attention_window_size", "attention_chunk_size", "index_topk")
+_LONGEST_MASKABLE: WeakKeyDictionary[Any, int] = WeakKeyDictionary()
 
 
 def family_of(config: Any) -> str:
@@ -35,9 +41,28 @@ def family_of_new(settings: dict[str, Any]) -> str:
 
 
 def load_language_model(name: str) -> Any:
+    """Load an LM, the LM inside a vision-language model, or a PEFT adapter merged into either."""
     with loading("language model", name):
-        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
-        return _prepared(load_pretrained(_auto_class(config), name), name)
+        return prepared(_load_whole(name), name)
+
+
+def _load_whole(name: str) -> Any:
+    with loading("language model", name):
+        if peft_folders.base_of(name):
+            return peft_folders.load_merged(name, _load_whole)
+        config = load_config(name)
+        return load_pretrained(_auto_class(config), name)
+
+
+def refuse_run_as_tower(name: str) -> None:
+    """A run's weights as a new run's text tower would silently lose the run's head and projections."""
+    folder = Path(name).absolute()
+    for run in (folder, folder.parent):
+        if folder in (run, run / "model") and (run / "model" / "training.json").is_file():
+            raise UsageError(
+                f"'{name}' belongs to a run, whose head and projections would be dropped. To start from its LM alone, "
+                "run `grounding export` on the run, and name the exported folder."
+            )
 
 
 def new_language_model(settings: dict[str, Any], tokenizer: Any, narrow_first_block: bool = False) -> Any:
@@ -47,11 +72,33 @@ def new_language_model(settings: dict[str, Any], tokenizer: Any, narrow_first_bl
         tokens = {"bos_token_id": start_token(tokenizer), "eos_token_id": end_token(tokenizer)}
         pad = None if family_of_new(settings) == CAUSAL else tokenizer.pad_token_id
         config = build_config(settings, vocab_size=len(tokenizer), pad_token_id=pad, **tokens)
-        return _prepared(_auto_class(config).from_config(config, dtype=torch.float32), name)
+        return prepared(_auto_class(config).from_config(config, dtype=torch.float32), name)
 
 
 def _auto_class(config: Any) -> Any:
+    if _sees_images(config):
+        return transformers.AutoModelForImageTextToText
     return getattr(transformers, AUTO_CLASSES[family_of(config)])
+
+
+def _sees_images(config: Any) -> bool:
+    return "vision_config" in config.sub_configs and type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+
+
+def _inner_lm(vlm: Any) -> Any:
+    """The causal LM inside a vision-language model. Where no plain LM gives its logits, the whole model reads text."""
+    config = vlm.config.get_text_config()
+    if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        return vlm
+    decoder, output = vlm.get_decoder(), vlm.get_output_embeddings()
+    config.tie_word_embeddings = output.weight is vlm.get_input_embeddings().weight
+    with torch.device("meta"):
+        lm = transformers.AutoModelForCausalLM.from_config(config)
+    if type(decoder) is not type(lm.base_model):
+        return vlm
+    setattr(lm, lm.base_model_prefix, decoder)
+    lm.set_output_embeddings(output)
+    return lm if agree(trial_logits(lm.eval()), trial_logits(vlm.eval())) else vlm
 
 
 def _narrow_first_block(settings: dict[str, Any]) -> dict[str, Any]:
@@ -70,7 +117,7 @@ def _narrow_first_block(settings: dict[str, Any]) -> dict[str, Any]:
 
 
 def untie_embeddings(lm: Any) -> None:
-    """So that a word's meaning as input can change, and not its chance as output."""
+    """Give the output layer its own weights, so that a word's input embedding can change alone."""
     output = lm.get_output_embeddings()
     if output.weight is lm.get_input_embeddings().weight:
         output.weight = torch.nn.Parameter(output.weight.detach().clone())
@@ -78,18 +125,24 @@ def untie_embeddings(lm: Any) -> None:
         lm.all_tied_weights_keys = lm.get_expanded_tied_weights_keys(all_submodels=True)
 
 
-def _prepared(lm: Any, name: str) -> Any:
+def prepared(lm: Any, name: str) -> Any:
+    """Make a model ready to score or train, and refuse a causal one that reads ahead. Changes the model."""
+    if _sees_images(lm.config):
+        lm = _inner_lm(lm)
     # The same function as GPT-2's eight-operation GELU, in one kernel.
     for module in list(lm.modules()):
         if type(getattr(module, "act", None)).__name__ == "NewGELUActivation":
             module.act = torch.nn.GELU(approximate="tanh")
-    if family_of(lm.config) != CAUSAL:
-        return lm.eval()
+    lm.eval()
     # transformers loads some encoders as "causal" LMs that read ahead, and their scores would look superb.
-    with torch.no_grad():
-        logits = lm.eval()(input_ids=torch.tensor([[1, 2, 3], [1, 4, 5]]), use_cache=False).logits
-    if (logits[0, 0] - logits[1, 0]).abs().max() > 1e-4 * logits.abs().max():
-        raise GroundingError(f"'{name}' reads later tokens, so it is not a causal language model. Use one, like GPT-2.")
+    if family_of(lm.config) == CAUSAL:
+        with torch.no_grad():
+            logits = lm(input_ids=torch.tensor([[1, 2, 3], [1, 4, 5]], device=lm.device), use_cache=False).logits
+        if (logits[0, 0] - logits[1, 0]).abs().max() > 1e-4 * logits.abs().max():
+            raise GroundingError(
+                f"'{name}' reads later tokens, so it is not a causal language model. Use one, like GPT-2."
+            )
+    longest_maskable(lm)  # Its trial must come before the model is sharded, compiled or given dropout.
     return lm
 
 
@@ -108,18 +161,47 @@ def first_position(lm: Any) -> int:
 
 def longest_maskable(lm: Any) -> int:
     """The longest text that is read exactly when it shares a row under a mask of ours; 0 if there is none."""
-    config = lm.config
-    known = MASKABLE_ENCODERS if family_of(config) == MASKED else MASKABLE_ARCHITECTURES
-    if config.model_type not in known or config._attn_implementation not in ("sdpa", "eager"):
-        return 0
-    # Our mask replaces a sliding window, and long-context rotary schemes switch on with the longest sequence in a pass.
-    rotary = getattr(config, "rope_parameters", None) or {}
-    switch = rotary.get("original_max_position_embeddings") if rotary.get("rope_type") == "longrope" else None
-    return min(filter(None, [context_window(lm), getattr(config, "sliding_window", None), switch]))
+    if lm not in _LONGEST_MASKABLE:
+        config = lm.config.get_text_config()
+        # Our mask replaces local attention, and long-context rotary schemes switch on with a pass's longest sequence.
+        limits = [context_window(lm), *(getattr(config, key, None) for key in _REACH_KEYS)]
+        rotary = getattr(config, "rope_parameters", None) or {}
+        if rotary.get("rope_type") == "longrope":
+            limits.append(rotary.get("original_max_position_embeddings"))
+        longest = min(limit for limit in limits if isinstance(limit, int) and limit > 0)
+        _LONGEST_MASKABLE[lm] = longest if longest >= 4 and _obeys_mask(lm, min(6, longest // 2)) else 0
+    return _LONGEST_MASKABLE[lm]
+
+
+def _obeys_mask(lm: Any, length: int) -> bool:
+    """Whether two texts, interleaved in one row, are read as each is alone. ALiBi and state-space models fail."""
+    family = family_of(lm.config)
+    if family == ENCODER_DECODER or lm.config._attn_implementation not in ("sdpa", "eager"):
+        return False
+    texts, columns = trial_tokens(lm, length), torch.arange(2 * length, device=lm.device)
+    visible = columns % 2 == columns[:, None] % 2
+    if family == CAUSAL:
+        visible &= columns <= columns[:, None]
+    row = {
+        "input_ids": texts.T.reshape(1, -1),
+        "position_ids": (columns // 2 + first_position(lm)).unsqueeze(0),
+        "attention_mask": torch.where(visible, 0.0, torch.finfo(torch.float32).min)[None, None],
+    }
+    modes = {module: module.training for module in lm.modules()}
+    try:
+        with torch.no_grad(), torch.autocast(lm.device.type, enabled=False), quiet():
+            alone = lm.eval()(input_ids=texts, use_cache=False).logits
+            _, together = read_and_predict(lm, (0 * columns, columns), **row)
+        return agree(together, alone.transpose(0, 1).flatten(0, 1))
+    except Exception:  # A model that takes no such mask can fail in any way.
+        return False
+    finally:
+        for module, training in modes.items():
+            module.training = training
 
 
 def longest_packable(lm: Any, row_length: int) -> int:
-    """The same for texts that lie end to end, in rows of about this length."""
+    """The longest text that sequence packing reads exactly, in rows of about this length; 0 if there is none."""
     if lm.config.model_type == "gpt_neo" and lm.config._attn_implementation == "eager":
         # It adds its own band to our mask, by columns. A row can be thrice as long as aimed at, and must fit its table.
         third = context_window(lm) // 3
@@ -128,7 +210,7 @@ def longest_packable(lm: Any, row_length: int) -> int:
 
 
 def routers_of(lm: Any) -> list[torch.nn.Module]:
-    """Of a mixture of experts. Each gives logits [tokens, experts], and the weights and numbers of those it chose."""
+    """A mixture of experts' routers. Each gives logits [tokens, experts], and the chosen experts' weights and ids."""
     return [module for module in lm.modules() if type(module).__name__.endswith("TopKRouter")]
 
 
@@ -155,3 +237,16 @@ def read_and_predict(lm: Any, where: tuple[Tensor, Tensor], **inputs: Tensor) ->
     if not seen:
         raise GroundingError(f"{type(lm).__name__} never calls its output layer, so it cannot be a text tower.")
     return seen[0], logits.squeeze(0)
+
+
+def logits_in_chunks(lm: Any, where: tuple[Tensor, Tensor], size: int, **inputs: Tensor) -> Iterator[Tensor]:
+    """The logits at the (row, column) `where`, `size` places at a time, from one pass over the inputs."""
+    chunks = zip(where[0].split(size), where[1].split(size), strict=True)
+    states, logits = read_and_predict(lm, next(chunks), **inputs)
+    yield logits
+    for places in chunks:
+        # A pass over one token, whose output layer is handed these states, applies the model's own scaling to them.
+        chosen = states[places].unsqueeze(0)
+        with lm.get_output_embeddings().register_forward_pre_hook(lambda *_, chosen=chosen: chosen):
+            logits = lm(input_ids=inputs["input_ids"][:1, :1], use_cache=False).logits
+        yield logits.squeeze(0)

@@ -5,15 +5,19 @@ import math
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from grounding_datasets.common.errors import GroundingError
-from grounding_encoders.hub import build_config, load_pretrained, loading
+from grounding_encoders.hub import build_config, load_config, load_pretrained, loading
 
+# How transformers' towers are fed. A stored run keeps the version that its bridge was trained on. Version 1 took size
+# and statistics from the processor's file alone, and a tower's first token for its summary.
+FEEDING_VERSION = 2
 IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 # Words in the names of towers that were trained with captions.
 _READ_CAPTIONS = re.compile(r"clip|siglip|blip|aimv2|flava|(?<![a-z])(align|coca|eva|pe)(?![a-z])", re.IGNORECASE)
@@ -27,6 +31,14 @@ class Backbone:
     mean: Sequence[float]
     std: Sequence[float]
     identity: str  # whatever tells how it was trained
+    revised: bool = False  # whether version 1 fed it otherwise
+
+
+class Preprocessing(NamedTuple):
+    size: int
+    mean: Sequence[float]  # of red, green and blue, from 0 to 1
+    std: Sequence[float]
+    blue_first: bool = False
 
 
 def normalized(pixels: Tensor, mean: Tensor, std: Tensor) -> Tensor:
@@ -47,6 +59,8 @@ class VisionTower(nn.Module):
         self.text_supervised = pretrained and _READ_CAPTIONS.search(backbone.identity) is not None
         self.register_buffer("mean", torch.tensor(backbone.mean).view(-1, 1, 1) * 255)
         self.register_buffer("std", torch.tensor(backbone.std).view(-1, 1, 1) * 255)
+        if backbone.revised:  # It changes the tower's digest, so that features cached by version 1 are not reused.
+            self.register_buffer("feeding_version", torch.tensor([FEEDING_VERSION]))
         with torch.no_grad():
             self.token_count, self.width = self.eval()(torch.zeros(1, self.image_size, self.image_size, 3)).shape[1:]
 
@@ -63,15 +77,47 @@ class VisionTower(nn.Module):
         return torch.cat([pooled.unsqueeze(1), patches], dim=1)
 
 
-def _from_transformers(name: str | None, pretrained: bool, size: int | None, options: dict[str, Any]) -> Backbone:
-    from transformers import AutoConfig, AutoModel
+def _stated_preprocessing(name: str | None, config: Any) -> Preprocessing:
+    """What the processor's file says, or else the usual values."""
     from transformers.image_processing_base import ImageProcessingMixin
 
-    processor = ImageProcessingMixin.get_image_processor_dict(name)[0] if name else {}
+    stated = ImageProcessingMixin.get_image_processor_dict(name)[0] if name else {}
+    size = stated.get("crop_size") or stated.get("size") or getattr(config, "image_size", 224)
+    side = size if isinstance(size, int) else size.get("height") or size["shortest_edge"]
+    return Preprocessing(side, stated.get("image_mean", IMAGENET_MEAN), stated.get("image_std", IMAGENET_STD))
+
+
+def _measured_preprocessing(name: str, stated: Preprocessing) -> Preprocessing:
+    """What the tower's processor really does, seen on a black, a white and a red image."""
+    from PIL import Image
+    from transformers import AutoImageProcessor
+
+    processor = AutoImageProcessor.from_pretrained(name, trust_remote_code=False)
+    images = [Image.new("RGB", (stated.size, stated.size), color) for color in ("black", "white", "red")]
+    pixels = processor(images, return_tensors="pt")["pixel_values"].double()
+    rows, columns = pixels.shape[2:]
+    black, white, red = pixels[:, :, rows // 2, columns // 2]
+    blue_first = bool((red - black).abs().argmax() == 2)
+    if blue_first:
+        black, white = black.flip(0), white.flip(0)
+    std = 1 / (white - black)
+    measured = Preprocessing(rows, (-black * std).tolist(), std.tolist(), blue_first)
+    # The stated figures are exact, and the tower's digest covers them.
+    pairs = (measured.mean, stated.mean), (measured.std, stated.std)
+    if all(torch.allclose(torch.tensor(found), torch.tensor(given).float(), atol=1e-4) for found, given in pairs):
+        return measured._replace(mean=stated.mean, std=stated.std)
+    return measured
+
+
+def _from_transformers(
+    name: str | None, pretrained: bool, size: int | None, options: dict[str, Any], version: int
+) -> Backbone:
+    from transformers import AutoModel
+
     if name and pretrained:
         network = load_pretrained(AutoModel, name, optional=("pooler.",))
     else:
-        config = AutoConfig.from_pretrained(name, trust_remote_code=False, **options) if name else build_config(options)
+        config = load_config(name, **options) if name else build_config(options)
         network = AutoModel.from_config(config, dtype=torch.float32)
     identity = f"{Path(name or '').name} {network.config.model_type}"
     network = getattr(network, "vision_model", network)
@@ -79,18 +125,35 @@ def _from_transformers(name: str | None, pretrained: bool, size: int | None, opt
         network.pooler = None  # Their checkpoints do not train it.
     if getattr(network.config, "mask_ratio", 0):
         network.config.mask_ratio = 0.0
-    stated = processor.get("crop_size") or processor.get("size") or getattr(network.config, "image_size", 224)
-    usual_size = stated if isinstance(stated, int) else stated.get("height") or stated["shortest_edge"]
+    stated = _stated_preprocessing(name, network.config)
+    fed = _measured_preprocessing(name, stated) if name and version > 1 else stated
+    size = size or fed.size
     resizes = "interpolate_pos_encoding" in inspect.signature(network.forward).parameters
-    extra = {"interpolate_pos_encoding": True} if resizes and size not in (None, usual_size) else {}
+    extra = {"interpolate_pos_encoding": True} if resizes and size != fed.size else {}
+    shuffles = network.config.model_type == "vit_mae" and version > 1
+
+    def read(network: Any, pixels: Tensor) -> tuple[Tensor | None, Tensor]:
+        order = {}
+        if shuffles:  # It sorts its patches by this noise, even when it masks none.
+            count = (size // network.config.patch_size) ** 2
+            order["noise"] = torch.arange(count, device=pixels.device).expand(len(pixels), -1)
+        output = network(pixel_values=pixels.flip(1) if fed.blue_first else pixels, **extra, **order)
+        return getattr(output, "pooler_output", None), output.last_hidden_state
+
+    with torch.no_grad():
+        pooled, tokens = read(network.eval(), torch.zeros(1, 3, size, size))
+    # A square number of tokens leaves no room for a class token.
+    averages = version > 1 and pooled is None and tokens.ndim == 3 and math.isqrt(len(tokens[0])) ** 2 == len(tokens[0])
 
     def run(network: Any, pixels: Tensor) -> tuple[Tensor, Tensor]:
-        output = network(pixel_values=pixels, **extra)
-        tokens, pooled = output.last_hidden_state, getattr(output, "pooler_output", None)
-        return tokens[:, 0] if pooled is None else pooled.flatten(1), tokens
+        pooled, tokens = read(network, pixels)
+        if pooled is not None:
+            return pooled.flatten(1), tokens
+        if tokens.ndim == 4:
+            return tokens.flatten(2).mean(2), tokens
+        return tokens.mean(1) if averages else tokens[:, 0], tokens
 
-    mean, std = processor.get("image_mean", IMAGENET_MEAN), processor.get("image_std", IMAGENET_STD)
-    return Backbone(network, run, size or usual_size, mean, std, identity)
+    return Backbone(network, run, size, fed.mean, fed.std, identity, revised=fed != stated or shuffles or averages)
 
 
 def _from_timm(name: str | None, pretrained: bool, size: int | None, options: dict[str, Any]) -> Backbone:
@@ -137,13 +200,21 @@ def _from_open_clip(name: str | None, pretrained: bool, size: int | None, option
     return Backbone(network, run, size or usual_size, data["mean"], data["std"], "open_clip")
 
 
-LIBRARIES = {"transformers": _from_transformers, "timm": _from_timm, "open_clip": _from_open_clip}
-
-
 def build_vision_tower(
-    library: str, name: str | None, pretrained: bool, image_size: int | None, options: dict[str, Any], grid: int | None
+    library: str,
+    name: str | None,
+    pretrained: bool,
+    image_size: int | None,
+    options: dict[str, Any],
+    grid: int | None,
+    feeding_version: int = FEEDING_VERSION,
 ) -> VisionTower:
     if name is None and library != "transformers":
         raise GroundingError(f"A {library} vision tower needs a name. Set model.vision.name.")
+    builders: dict[str, Callable[..., Backbone]] = {
+        "transformers": partial(_from_transformers, version=feeding_version),
+        "timm": _from_timm,
+        "open_clip": _from_open_clip,
+    }
     with loading("vision tower", name or str(options.get("model_type"))):
-        return VisionTower(LIBRARIES[library](name, pretrained, image_size, options), pretrained, grid)
+        return VisionTower(builders[library](name, pretrained, image_size, options), pretrained, grid)

@@ -16,4 +16,7 @@ _SCORERS: dict[str, type[BaseScorer]] = {
 
 
 def scorer_for(lm: Any, tokenizer: Any, plain: bool = False, tokens_per_pass: int | None = None) -> BaseScorer:
-    return _SCORERS[family_of(lm.config)](lm, tokenizer, plain, tokens_per_pass)
+    """The scorer of the model's family. It takes the fast path only if a trial gives the plain path's scores."""
+    scorer = _SCORERS[family_of(lm.config)]
+    fast, oracle = scorer(lm, tokenizer, False, tokens_per_pass), scorer(lm, tokenizer, True)
+    return fast if not plain and fast.agrees_with(oracle) else oracle

@@ -3,27 +3,31 @@
 from collections import defaultdict
 from collections.abc import Iterator
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from grounding_datasets.common.progress import bar, chunks
-from grounding_encoders.text import longest_maskable, read_and_predict
-from grounding_encoders.tokenization import adds_start, start_token
+from grounding_encoders.text import logits_in_chunks, longest_maskable
+from grounding_encoders.tokenization import added_start, start_token
+from grounding_encoders.trials import agree, trial_logits, trial_tokens
 from grounding_eval.questions import Request, Score
 from grounding_eval.scoring.base import (
     REQUESTS_AT_ONCE,
     BaseScorer,
     Parts,
     Result,
+    Settings,
     joined,
-    require_tokens,
+    scores_agree,
     sum_logprobs,
 )
 from grounding_eval.scoring.prefix_tree import Tokens, Tree, grow_trees
 
 TREE_SIZE = 384  # Larger trees feed the matrix products better, and pay for it in attention.
+LOGITS_AT_ONCE = {"cpu": 2**26, "mps": 2**27, "cuda": 2**29}
 
 
 class Window(NamedTuple):
@@ -38,14 +42,18 @@ Readers = dict[Tokens, list[Window]]  # the windows that have the same inputs
 
 class CausalScorer(BaseScorer):
     _last: tuple[list[Parts], list[tuple[list[Window], bool]]] = [], []
+    _longest_checked = 0
 
     @cached_property
     def tree_limit(self) -> int:
         return 0 if self.plain else longest_maskable(self.lm)
 
-    def settings(self) -> dict[str, Any]:
-        path = {"path": "prefix tree"} if self.tree_limit else {}
-        return {"adds_start_token": adds_start(self.tokenizer)} | super().settings() | path
+    def settings(self) -> Settings:
+        settings = super().settings()
+        settings["adds_start_token"] = bool(added_start(self.tokenizer))
+        if self.tree_limit:
+            settings["path"] = "prefix tree"
+        return settings
 
     def _score(self, requests: list[Parts]) -> Iterator[Score]:
         if requests != self._last[0]:  # An ablation asks the same again and again.
@@ -61,16 +69,17 @@ class CausalScorer(BaseScorer):
             yield self._windows(context, continuation), bool(text) and len(context + continuation) > self.window + 1
 
     def _encode(self, requests: list[Request]) -> Iterator[tuple[Tokens, Tokens]]:
-        start, always_starts = start_token(self.tokenizer), adds_start(self.tokenizer)
+        added = tuple(added_start(self.tokenizer))
+        start = added or (start_token(self.tokenizer),)
         texts = list(dict.fromkeys(context for context, _ in requests))
         contexts = dict(zip(texts, self._tokens(texts), strict=True))
         for (text, rest), whole in zip(requests, self._tokens([text + rest for text, rest in requests]), strict=True):
             context = contexts[text]
             # If a token spans the join, the continuation is spelled apart, so that all choices share one context.
             continuation = whole[len(context) :] if whole[: len(context)] == context else self._tokens([rest])[0]
-            require_tokens(continuation, text, rest)
-            if (always_starts or not context) and context[:1] != (start,):
-                context = (start, *context)
+            self._require_readable(continuation, text, rest)
+            if (added or not context) and context[: len(start)] != start:
+                context = start + context
             yield context, continuation
 
     def _windows(self, context: Tokens, continuation: Tokens) -> list[Window]:
@@ -86,17 +95,29 @@ class CausalScorer(BaseScorer):
         for window in sorted(windows):
             by_inputs[window.inputs].append(window)
         fitting = [inputs for inputs in by_inputs if len(inputs) <= self.tree_limit]
-        trees = list(grow_trees(fitting, TREE_SIZE, self.window))
+        trees = list(grow_trees(fitting, TREE_SIZE, self.tree_limit))
         others = [inputs for inputs in by_inputs if len(inputs) > self.tree_limit]
         results: dict[Window, Result] = {}
         with bar("Scoring", total=sum(map(len, trees)) + sum(map(len, others)), unit=" tokens") as progress:
             for batch in self._passes(trees):
                 results |= self._tree_pass(batch, by_inputs)
+                if not self._holds(batch, by_inputs, results):
+                    self.tree_limit = 0
+                    return self._score_windows(windows)
                 progress.update(sum(map(len, batch)))
             for alike in self._equal_lengths(others):
                 results |= self._whole_pass(alike, by_inputs)
                 progress.update(sum(map(len, alike)))
         return results
+
+    def _holds(self, trees: list[Tree], by_inputs: Readers, results: dict[Window, Result]) -> bool:
+        """Check a pass's longest sequence alone, if it is the longest yet: a short trial misses local attention."""
+        longest = max((sequence for tree in trees for sequence in tree.paths), key=len)
+        if len(longest) <= self._longest_checked or all(tree.is_chain for tree in trees):
+            return True
+        self._longest_checked = len(longest)
+        alone = self._whole_pass([longest], by_inputs)
+        return scores_agree([results[window][0] for window in alone], [logprob for logprob, _ in alone.values()])
 
     def _passes(self, trees: list[Tree]) -> Iterator[list[Tree]]:
         """Trees of like size share a pass where the device has room."""
@@ -119,16 +140,42 @@ class CausalScorer(BaseScorer):
                 for window in by_inputs[sequence]:
                     windows.append(window)
                     nodes += [row * size + node for node in path[-len(window.targets) :]]
-        needed, places = torch.tensor(nodes, device=device).unique(return_inverse=True)
-        _, logits = read_and_predict(self.lm, (needed // size, needed % size), **inputs)
+        needed, places = np.unique(nodes, return_inverse=True)
+        logits = self._narrowed_logits(needed, inputs)
         return dict(zip(windows, sum_logprobs(logits, places, [window.targets for window in windows]), strict=True))
 
     def _whole_pass(self, batch: list[Tokens], by_inputs: Readers) -> dict[Window, Result]:
-        logits = self.lm(input_ids=torch.tensor(batch, device=self.lm.device), use_cache=False).logits
-        results: dict[Window, Result] = {}
-        for inputs, own in zip(batch, logits, strict=True):
-            answers = [window.targets for window in by_inputs[inputs]]
-            longest = max(map(len, answers))
-            places = [place for answer in answers for place in range(longest - len(answer), longest)]
-            results.update(zip(by_inputs[inputs], sum_logprobs(own[-longest:], places, answers), strict=True))
-        return results
+        input_ids, length = torch.tensor(batch, device=self.lm.device), len(batch[0])
+        windows, nodes = [], []
+        for end, inputs in enumerate(batch, start=1):
+            for window in by_inputs[inputs]:
+                windows.append(window)
+                nodes += range(end * length - len(window.targets), end * length)
+        needed, places = np.unique(nodes, return_inverse=True)
+        if input_ids.numel() > self._places_at_once and self._can_narrow:
+            logits = self._narrowed_logits(needed, {"input_ids": input_ids})
+        else:
+            whole = self.lm(input_ids=input_ids, use_cache=False).logits.flatten(0, 1)
+            logits = (whole[rows] for rows in torch.as_tensor(needed).split(self._places_at_once))
+        return dict(zip(windows, sum_logprobs(logits, places, [window.targets for window in windows]), strict=True))
+
+    @cached_property
+    def _places_at_once(self) -> int:
+        """How many places may reach the output layer together."""
+        return max(1, LOGITS_AT_ONCE[self.lm.device.type] // len(self.lm.get_input_embeddings().weight))
+
+    def _narrowed_logits(self, nodes: np.ndarray, inputs: dict[str, Tensor]) -> Iterator[Tensor]:
+        """The logits at these places, which are counted row by row."""
+        flat, length = torch.as_tensor(nodes, device=self.lm.device), inputs["input_ids"].shape[1]
+        return logits_in_chunks(self.lm, (flat // length, flat % length), self._places_at_once, **inputs)
+
+    @cached_property
+    def _can_narrow(self) -> bool:
+        """Whether logits that are computed a chunk at a time are the model's own."""
+        tokens = trial_tokens(self.lm)
+        rows, columns = torch.ones_like(tokens).nonzero(as_tuple=True)
+        try:
+            found = torch.cat(list(logits_in_chunks(self.lm, (rows, columns), len(rows) // 2, input_ids=tokens)))
+        except Exception:  # An architecture that does not suit the hook can fail in any way.
+            return False
+        return agree(found, trial_logits(self.lm).flatten(0, 1))
