@@ -64,10 +64,10 @@ def test_arms_of_a_seed_read_identical_tokens_under_identical_dropout(pretrained
 
 
 def test_a_frozen_tower_decodes_nothing_twice_and_any_change_renews_its_cache(pretrained, tmp_path, monkeypatch):
-    from grounding import image_store
+    from grounding.data import image_cache
 
-    decoded, decode = [], image_store.square_pixels
-    monkeypatch.setattr(image_store, "square_pixels", lambda *arguments: decoded.append(1) or decode(*arguments))
+    decoded, decode = [], image_cache.square_pixels
+    monkeypatch.setattr(image_cache, "square_pixels", lambda *arguments: decoded.append(1) or decode(*arguments))
     monkeypatch.setenv("GROUNDING_CACHE", str(tmp_path / "cache"))
 
     def count(**changes):
@@ -207,8 +207,10 @@ def test_trackers_get_the_rows_of_the_log(tmp_path, monkeypatch):
 
 
 def test_a_word_projection_and_a_larger_test_size_are_used_again_after_loading(pretrained, tmp_path, monkeypatch):
-    read, lengths = JointModel.read, []
-    monkeypatch.setattr(JointModel, "read", lambda model, text: lengths.append(len(text.lengths)) or read(model, text))
+    read, lengths = JointModel.encode_text, []
+    monkeypatch.setattr(
+        JointModel, "encode_text", lambda model, text: lengths.append(len(text.lengths)) or read(model, text)
+    )
     overrides = pretrained | {"model.word_projection.hidden": 16, "train.read_every": 4, "train.steps": 30}
     overrides |= {"model.vision.grid": 2, "model.vision.test_image_size": 56, "data.text": None}
     overrides |= {"model.hub_correction": 0.75}

@@ -110,12 +110,17 @@ def save_model(model: JointModel, tokenizer: Any, folder: Path) -> None:
         save_file(sight, folder / SIGHT_WEIGHTS)
 
 
+def load_run_lm(run: Path) -> Any:
+    """Load a run's text tower, as a plain transformers model."""
+    return load_language_model(str(run / MODEL))
+
+
 def load_model(run: Path) -> tuple[JointModel, Any, Config]:
     """A trained run's model, ready for pixels, with its tokenizer and config."""
     config, record = read_run_config(run), read_trained(run)
     if not (run / MODEL / SIGHT_WEIGHTS).exists():
         raise GroundingError(f"{run} was trained without images, so it cannot see any. Use a grounded run.")
-    text, vision = load_language_model(str(run / MODEL)), vision_tower(config.model, config.seed, for_test=True)
+    text, vision = load_run_lm(run), vision_tower(config.model, config.seed, for_test=True)
     expected = record["vision"].get("test_weights", record["vision"]["weights"])
     if config.model.vision.mode == "frozen" and weights_digest(vision) != expected:
         raise GroundingError(
