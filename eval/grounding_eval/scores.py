@@ -1,8 +1,8 @@
 """A folder of scores: `scores.jsonl` has a row for each question, and `scores.json` says how they were made."""
 
 import re
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -62,6 +62,12 @@ class Scores:
             return None
         values = self.tasks[task][column]
         return None if values.null_count else values.to_numpy().astype(np.float64)
+
+    def only(self, tasks: Iterable[str]) -> "Scores":
+        return replace(self, tasks={task: self.tasks[task] for task in tasks})
+
+    def task_summary(self, task: str) -> dict[str, Any]:
+        return self.summary.get("tasks", {}).get(task, {})
 
 
 def read_scores(folder: Path) -> Scores:
@@ -136,32 +142,47 @@ def _read_loosely(path: Path) -> pa.Table:
     return pa.Table.from_pylist(rows, _schema(measures))
 
 
-def require_same_questions(first: Scores, other: Scores) -> None:
-    """Scores can be paired only if they answer the very same questions."""
+def require_same_questions(runs: Sequence[Scores], task: str, subsets: bool = True) -> None:
+    """Refuse scores that do not answer the very same questions of a task, which each of them must have.
 
-    def refuse(why: str) -> GroundingError:
-        return GroundingError(
-            f"{first.folder} and {other.folder} cannot be compared: {why}. Score both with the same tasks and options."
-        )
+    With `subsets`, the items must also fall into the same subsets.
+    """
+    differences = {
+        "question": "the same items have other wording, examples or labels",
+        "cluster": "the items are clustered differently",
+        "partner": "the items are clustered differently",
+    }
+    if subsets:
+        differences["pictured"] = "the training captions name different objects"
+        differences["subset"] = "the training texts state the answers of different items"
+    for other in runs[1:]:
+        if why := _other_items(runs[0], other, task):
+            raise _not_comparable(runs[0], other, why)
+    for column, why in differences.items():
+        # Other programs, and models that no study trained, leave some columns out.
+        filled = [run for run in runs if run.tasks[task][column].null_count < len(run.tasks[task])]
+        for other in filled[1:]:
+            if pc.any(pc.not_equal(filled[0].tasks[task][column], other.tasks[task][column])).as_py():
+                raise _not_comparable(filled[0], other, f"in {task}, {why}")
 
-    if lone := sorted(first.tasks.keys() ^ other.tasks.keys()):
-        raise refuse(f"only one has the task {lone[0]}")
-    for task, ours in first.tasks.items():
-        theirs = other.tasks[task]
-        for column, what in (("item", "items"), ("prompt", "prompts")):
-            same = ours[column].equals(theirs[column])
-            if not same and (lone := sorted(set(ours[column].to_pylist()) ^ set(theirs[column].to_pylist()))):
-                raise refuse(f"they have different {what} of {task} (only one has '{lone[0]}')")
-        if not ours.select(["item", "prompt"]).equals(theirs.select(["item", "prompt"])):
-            raise refuse(f"some items of {task} were asked under different prompts")
-        differences = {
-            "question": "the same items have other wording, examples or labels",
-            "cluster": "the items are clustered differently",
-            "partner": "the items are clustered differently",
-            "pictured": "the training captions name different objects",
-            "subset": "the training texts state the answers of different items",
-        }
-        for column, why in differences.items():
-            both_have_it = all(rows[column].null_count < len(rows) for rows in (ours, theirs))
-            if both_have_it and not ours[column].equals(theirs[column]):
-                raise refuse(f"in {task}, {why}")
+
+def _other_items(first: Scores, other: Scores, task: str) -> str | None:
+    ours, theirs = (run.tasks[task].select(["item", "prompt"]) for run in (first, other))
+    if ours.equals(theirs):
+        return None
+    for column in ("item", "prompt"):
+        if lone := sorted(set(ours[column].to_pylist()) ^ set(theirs[column].to_pylist())):
+            return f"they have different {column}s of {task} (only one has '{lone[0]}')"
+    return f"some items of {task} were asked under different prompts"
+
+
+def _not_comparable(first: Scores, other: Scores, why: str) -> GroundingError:
+    return GroundingError(
+        f"{first.folder} and {other.folder} cannot be compared: {why}. Score both with the same tasks and options."
+    )
+
+
+def require_same_tasks(runs: Sequence[Scores]) -> None:
+    for other in runs[1:]:
+        if lone := sorted(runs[0].tasks.keys() ^ other.tasks.keys()):
+            raise _not_comparable(runs[0], other, f"only one has the task {lone[0]}")

@@ -6,11 +6,13 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
-from scipy.special import betaincinv, stdtr, stdtrit
+from scipy.special import betaincinv, ndtri, stdtr, stdtrit
 
 ALPHA = 0.05
 POWER = 0.8
 MOST_SEEDS = 200
+_Z = float(ndtri(1 - ALPHA / 2))
+_SKEW_FACTOR = 2.2  # With it, k clusters that differ among many give nearly Poisson's exact upper limit for k.
 
 
 class Clustering:
@@ -31,6 +33,8 @@ class Clustering:
         self.concentration = float((self._shares**2).sum())  # 1 / N for N equal clusters
         # Unequal clusters carry the information of fewer equal ones (Carter, Schnepel and Steigerwald's count).
         self.effective_count = self.concentration**2 / float((self._shares**4).sum())
+        # The share of all clusters that a sample of this size misses altogether one time in forty.
+        self.unseen = 1 - (ALPHA / 2) ** (self.concentration / float(self._shares.sum()) ** 2)
         self.measurable = len(cells) > 1
 
     def _totals(self, per_cell: np.ndarray) -> np.ndarray:
@@ -48,6 +52,12 @@ class Clustering:
         # A cell with two clusters was counted in both.
         return float(max(together.sum() - alone[self._two_sided].sum(), alone.sum()))
 
+    def skew_of_mean(self, cell_means: np.ndarray) -> float:
+        """The mean's third moment over its second, in size. If a few clusters carry it, one cluster's part."""
+        terms = self._totals(self.weights * (cell_means - self.weights @ cell_means))
+        squares = terms**2
+        return abs(float(squares @ terms)) / float(squares.sum()) if squares.any() else 0.0
+
 
 @dataclass(frozen=True)
 class Noise:
@@ -58,6 +68,7 @@ class Noise:
     residual: float
     seeds: int
     clusters: float
+    unseen: float = 0.0  # the difference that clusters outside the sample could hold
 
     @property
     def variance(self) -> float:
@@ -76,12 +87,12 @@ class Noise:
     @property
     def detectable(self) -> float:
         """The smallest true difference that the interval would tell from zero four times in five."""
-        return self.half_width + float(stdtrit(self.df, POWER)) * math.sqrt(self.variance)
+        return max(self.half_width + float(stdtrit(self.df, POWER)) * math.sqrt(self.variance), self.unseen / 2)
 
     def with_seeds(self, seeds: int) -> "Noise":
         scale = self.seeds / seeds
         from_items = max(self.from_items - self.residual, 0) + self.residual * scale
-        return Noise(self.from_seeds * scale, from_items, self.residual * scale, seeds, self.clusters)
+        return Noise(self.from_seeds * scale, from_items, self.residual * scale, seeds, self.clusters, self.unseen)
 
     def seeds_to_detect(self, effect: float) -> int | None:
         """None if seed noise is unmeasured, or if the items are too few for any number of seeds."""
@@ -99,7 +110,10 @@ class Estimate:
 
 
 def paired_estimate(differences: np.ndarray, clustering: Clustering, bounded: bool = True) -> Estimate:
-    """`differences` is [seeds, rows]. `bounded` says that they are differences of scores between 0 and 1."""
+    """The mean of `differences` [seeds, rows], with its 95% interval and p-value.
+
+    `bounded` says that they are differences of scores between 0 and 1.
+    """
     seeds, delta = len(differences), float(differences.mean())
     if not clustering.measurable:
         return Estimate(delta, None, 1.0, None)
@@ -108,15 +122,16 @@ def paired_estimate(differences: np.ndarray, clustering: Clustering, bounded: bo
     if seeds > 1:
         from_seeds = float(differences.mean(1).var(ddof=1)) / seeds
         residual = sum(map(clustering.variance_of_mean, cells - cells.mean(0))) / (seeds * (seeds - 1))
-    noise = Noise(from_seeds, clustering.variance_of_mean(cells.mean(0)), residual, seeds, clustering.effective_count)
-    if noise.variance > 1e-20:
-        return Estimate(
-            delta, noise.half_width, float(2 * stdtr(noise.df, -abs(delta) / math.sqrt(noise.variance))), noise
-        )
-    # Every cluster gave the same difference. That is not certainty: an unseen share of clusters might give another.
-    unseen = 1 - (ALPHA / 2) ** (1 / clustering.effective_count)
-    sign_test = min(1.0, 2 * 0.5**clustering.effective_count) if delta else 1.0
-    return Estimate(delta, unseen * (1 + abs(delta)) if bounded else None, sign_test, None)
+    means, unseen = cells.mean(0), clustering.unseen if bounded else 0.0
+    noise = Noise(from_seeds, clustering.variance_of_mean(means), residual, seeds, clustering.effective_count, unseen)
+    if noise.variance <= 1e-20:
+        # Every cluster gave the same difference. That is not certainty: an unseen cluster might give another.
+        sign_test = min(1.0, 2 * 0.5**clustering.effective_count) if delta else 1.0
+        return Estimate(delta, unseen * (1 + abs(delta)) if bounded else None, sign_test, None)
+    # The t interval is too narrow for a difference that sits in few clusters, whether the sample has some or none.
+    error = math.sqrt(noise.variance)
+    half_width = max(noise.half_width, _Z * error + _SKEW_FACTOR * clustering.skew_of_mean(means), unseen - abs(delta))
+    return Estimate(delta, half_width, float(2 * stdtr(noise.df, -abs(delta) / error)), noise)
 
 
 class Interval(NamedTuple):
@@ -135,11 +150,12 @@ def share_interval(values: np.ndarray, clustering: Clustering) -> Interval:
         return Interval(0.0, 1.0)
     count = clustering.effective_count
     if noise:
-        count = mean * (1 - mean) * (float(stdtrit(math.inf, 1 - ALPHA / 2)) / noise.half_width) ** 2
+        count = mean * (1 - mean) * (_Z / noise.half_width) ** 2
         count = min(count, values.shape[1])
     right, wrong = count * mean, count * (1 - mean)
     low = float(betaincinv(right, wrong + 1, ALPHA / 2)) if right > 0 else 0.0
-    return Interval(low, float(betaincinv(right + 1, wrong, 1 - ALPHA / 2)) if wrong > 0 else 1.0)
+    high = float(betaincinv(right + 1, wrong, 1 - ALPHA / 2)) if wrong > 0 else 1.0
+    return Interval(min(low, 1 - clustering.unseen), max(high, clustering.unseen))
 
 
 def score_interval(rows: Sequence[Mapping[str, Any]], column: str = "correct") -> Interval | None:
@@ -151,13 +167,14 @@ def score_interval(rows: Sequence[Mapping[str, Any]], column: str = "correct") -
 
 
 def holm(p_values: Sequence[float]) -> list[float]:
-    """Adjusted p-values, in the order given."""
+    """Holm's adjusted p-values, in the order given."""
     order = np.argsort(p_values, kind="stable")
     adjusted = np.maximum.accumulate(np.asarray(p_values)[order] * np.arange(len(order), 0, -1))
     return np.minimum(adjusted, 1)[np.argsort(order)].tolist()
 
 
 def judge(estimate: Estimate, adjusted_p: float, margin: float) -> str:
+    """The word for one contrast, from its numbers alone."""
     if estimate.half_width is None:
         return "inconclusive"
     if abs(estimate.delta) > estimate.half_width and adjusted_p < ALPHA:

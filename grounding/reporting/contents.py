@@ -1,26 +1,28 @@
 """Collects what the report says from a study's folder."""
 
-from collections.abc import Iterator
+import base64
+import io
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
 import numpy as np
-import pyarrow.json
+from PIL import Image
 
-from grounding.analysis.audits import audit
-from grounding.analysis.contrasts import analyze
-from grounding.config.schema import READOUTS, WORLD, Config
-from grounding.reporting.wording import answer
-from grounding.run_folder import is_finished, read_inputs, read_metrics, read_run_config, read_trained, run_path
+from grounding.analysis.audits import Curves
+from grounding.analysis.study import JudgedStudy, judge_study
+from grounding.config.schema import READOUTS
+from grounding.reporting.answer import word_answer
+from grounding.run_folder import read_questions
 from grounding_datasets.common.errors import GroundingError
-from grounding_datasets.remote import without_secrets
-from grounding_eval.scores import QUESTIONS, Scores, read_scores
+from grounding_datasets.common.secrets import without_secrets, without_secrets_in
+from grounding_eval.scores import Scores, column_of
 
-REPORT_FORMAT = 1
-_OTHER_MEASURES = ["acc_norm", "acc_prior", "acc_single", "prompt_spread", "spearman", "perplexity"]
-_OTHER_MEASURES += ["word_perplexity", "bits_per_byte", "truncated"]
+REPORT_FORMAT = 2
+_OTHER_MEASURES = ["acc", "acc_norm", "acc_prior", "acc_paired", "acc_single", "prompt_spread", "spearman", "bleu"]
+_OTHER_MEASURES += ["perplexity", "word_perplexity", "bits_per_byte", "truncated"]
 _OTHER_MEASURES += [f"acc_{name}{part}" for name in READOUTS for part in ("", "_unstated")]
 
 
@@ -29,63 +31,54 @@ class Appendix:
     """What is too bulky for `report.json`."""
 
     items: list[dict[str, Any]]
-    curves: dict[str, list[list[dict[str, float]]]]  # arm, seed, logged step
+    curves: Curves
     examples: list[dict[str, str]]
     config: str
 
 
-def gather(study: Path) -> tuple[dict[str, Any], Appendix]:
-    config, inputs = read_run_config(study), read_inputs(study)
-    folders, seeds = finished_runs(study, config)
-    scores = {arm: [read_scores(run) for run in runs] for arm, runs in folders.items()}
-    records = {
-        arm: [read_trained(run) | {"metrics": read_metrics(run)} for run in runs] for arm, runs in folders.items()
-    }
-    first = next(iter(scores.values()))[0]
-    settings = config.verdict.model_copy(update={"primary": config.verdict.primary or next(iter(first.tasks))})
-    controls = {name: arm.controls for name, arm in config.arms.items() if arm.controls}
-    analysis = analyze(scores, controls, settings, [name for name, arm in config.arms.items() if not arm.trained])
-    if unfinished := sorted(set(config.seeds) - set(seeds)):
-        analysis["notes"].append(f"The seeds {unfinished} have not finished, and are left out.")
-    audits = audit(config, inputs, records, analysis)
-    conclusion = answer(analysis, config)
-    if any(finding["status"] == "fail" for finding in audits):
-        conclusion = {"verdict": "inconclusive", "answer": "The arms were not matched, so no verdict below is valid."}
-    if any(source.path == WORLD for source in config.data.train):
-        analysis["notes"].append("The planted world calibrates the instrument. It is no evidence about the real world.")
+def gather(folder: Path, photos: bool = True) -> tuple[dict[str, Any], Appendix]:
+    """The contents of `report.json`, and the rest of the page. Neither holds a secret or the home folder's path."""
+    study = judge_study(folder)
+    config, inputs, analysis = study.config, study.inputs, study.analysis
+    try:
+        wording = {(row["task"], row["item"]): (row["text"], row["answer"]) for row in read_questions(folder)}
+    except (GroundingError, KeyError, TypeError):
+        wording = {}
+        analysis["notes"].append(
+            "questions.jsonl is damaged, so items lack their text. Run the study again to mend it."
+        )
+    metrics = {score["task"]: score["metric"] for score in analysis["scores"]}
     contents = {
         "format": REPORT_FORMAT,
-        **conclusion,
+        "verdict": study.headline.verdict,
+        "answer": word_answer(study.headline, analysis, config),
+        "against_best": study.headline.against_best,
         **analysis,
         "arms": {name: arm.model_dump() for name, arm in config.arms.items()},
-        "seed_list": seeds,
-        "measures": list(_measures(scores)),
-        "held_out": {arm: _held_out(runs) for arm, runs in records.items() if "caption_loss" in runs[0]},
-        "audits": audits,
+        "seed_list": study.seeds,
+        "measures": list(_measures(study.scores, metrics)),
+        "held_out": {arm: _held_out(runs) for arm, runs in study.records.items() if "caption_loss" in runs[0]},
+        "audits": study.audits,
         "leaks": [{key: value for key, value in leak.items() if key != "counts"} for leak in inputs["leaks"]],
-        "scoring": first.summary["scoring"],
-        **{key: inputs[key] for key in ("data", "digests", "versions")},
+        "scoring": next(iter(study.scores.values()))[0].summary["scoring"],
+        "data": inputs["data"],
+        "digests": inputs["digests"],
+        "versions": inputs["versions"],
     }
-    items = [row for arm, own in controls.items() for row in _changed_items(study, scores, arm, own)]
-    curves = {arm: [run["metrics"] for run in runs] for arm, runs in records.items() if config.arms[arm].trained}
-    return contents, Appendix(items, curves, inputs["examples"], without_secrets(config.to_yaml()))
+    items = [row for name, arm in config.arms.items() if arm.controls for row in _changed_items(study, name, wording)]
+    examples = list(map(_public_example, inputs["examples"])) if photos else []
+    return without_secrets_in(contents), Appendix(items, study.curves, examples, without_secrets(config.to_yaml()))
 
 
-def finished_runs(study: Path, config: Config) -> tuple[dict[str, list[Path]], list[int]]:
-    """Only seeds that every arm has finished, so that the runs stay paired."""
-
-    def path(arm: str, seed: int) -> Path:
-        return run_path(study, arm, seed if config.arms[arm].trained else min(config.seeds))
-
-    if not any(arm.controls for arm in config.arms.values()):
-        raise GroundingError(f"{study} is one run, not a study. Name the study's folder, or use `grounding compare`.")
-    seeds = [seed for seed in config.seeds if all(is_finished(path(arm, seed)) for arm in config.arms)]
-    if not seeds:
-        raise GroundingError(f"No seed of {study} has finished in every arm. Run the study again to complete it.")
-    return {arm: list(dict.fromkeys(path(arm, seed) for seed in seeds)) for arm in config.arms}, seeds
+def _public_example(example: dict[str, str]) -> dict[str, str]:
+    """A training pair without the comment that a stored thumbnail may have inherited from its photo."""
+    image, jpeg = Image.open(io.BytesIO(base64.b64decode(example["jpeg"])), formats=["JPEG"]), io.BytesIO()
+    image.info.clear()
+    image.save(jpeg, "JPEG", quality="keep")
+    return {"caption": without_secrets(example["caption"]), "jpeg": base64.b64encode(jpeg.getvalue()).decode()}
 
 
-def _measures(scores: dict[str, list[Scores]]) -> Iterator[dict[str, Any]]:
+def _measures(scores: dict[str, list[Scores]], deciding: dict[str, str]) -> Iterator[dict[str, Any]]:
     """Means over seeds of the figures that get no verdict."""
 
     def flat(summary: dict[str, Any]) -> dict[str, float]:
@@ -97,48 +90,47 @@ def _measures(scores: dict[str, list[Scores]]) -> Iterator[dict[str, Any]]:
         found = {arm: [flat(run.summary["tasks"][task]) for run in runs] for arm, runs in scores.items()}
         for measure in dict.fromkeys(name for runs in found.values() for name in runs[0]):
             means = {
-                arm: fmean(run[measure] for run in runs) if measure in runs[0] else None for arm, runs in found.items()
+                arm: fmean(run[measure] for run in runs) if all(measure in run for run in runs) else None
+                for arm, runs in found.items()
             }
-            if measure != "truncated" or any(means.values()):
+            if measure != deciding.get(task) and (measure != "truncated" or any(means.values())):
                 yield {"task": task, "measure": measure, "means": means}
 
 
-def _held_out(runs: list[dict[str, Any]]) -> dict[str, Any]:
-    def mean(values: list[Any]) -> Any:
-        return (
-            {key: mean([value[key] for value in values]) for key in values[0]}
-            if isinstance(values[0], dict)
-            else fmean(values)
-        )
+def _held_out(runs: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+    """Means over seeds of the figures on held-out pairs."""
 
-    return {key: mean([run[key] for run in runs]) for key in ("caption_loss", "retrieval") if key in runs[0]}
+    def mean(values: list[Any]) -> Any:
+        if not isinstance(values[0], dict):
+            return fmean(values)
+        return {key: mean([value[key] for value in values]) for key in values[0] if all(key in v for v in values)}
+
+    return mean([{key: run[key] for key in ("caption_loss", "retrieval") if key in run} for run in runs])
 
 
 def _changed_items(
-    study: Path, scores: dict[str, list[Scores]], arm: str, controls: list[str]
+    study: JudgedStudy, arm: str, wording: dict[tuple[str, str], tuple[str, str]]
 ) -> Iterator[dict[str, Any]]:
     """Items on which the arm beat every control (fixed) or lost to every control (broke), largest change first."""
-    path = study / QUESTIONS
-    texts = pyarrow.json.read_json(path).to_pydict() if path.exists() and path.stat().st_size else {}
-    wording = {(task, item): rest for task, item, *rest in zip(*texts.values(), strict=True)}
-    for task, rows in scores[arm][0].tasks.items():
-        if rows["correct"].null_count:
+    for task, metric in {score["task"]: score["metric"] for score in study.analysis["scores"]}.items():
+        if not metric.startswith("acc"):
             continue
+        rows, names = study.scores[arm][0].tasks[task], (arm, *study.config.arms[arm].controls)
         items, first, codes = np.unique(rows["item"].to_numpy(), return_index=True, return_inverse=True)
-        by_run: list[Any] = [[run.values(task, "correct") for run in scores[name]] for name in (arm, *controls)]
-        own, *others = (np.bincount(codes, np.mean(runs, axis=0)) / np.bincount(codes) for runs in by_run)
-        nearest = np.clip(own, np.min(others, axis=0), np.max(others, axis=0))
-        change, subsets = (own - nearest).round(9), rows["subset"].to_numpy()[first]
+        by_run: list[Any] = [[run.values(task, column_of(metric)) for run in study.scores[name]] for name in names]
+        accuracy, *others = (np.bincount(codes, np.mean(runs, axis=0)) / np.bincount(codes) for runs in by_run)
+        nearest = np.clip(accuracy, np.min(others, axis=0), np.max(others, axis=0))
+        change, subsets = (accuracy - nearest).round(9), rows["subset"].to_numpy()[first]
         for number in np.argsort(-abs(change), kind="stable")[: np.count_nonzero(change)].tolist():
             text, right = wording.get((task, items[number]), ("", ""))
             yield {
-                "task": task,
+                "task": without_secrets(task),
                 "item": items[number],
                 "subset": subsets[number] or "all",
                 "arm": arm,
                 "change": "fixed" if change[number] > 0 else "broke",
-                "text": text,
-                "answer": right,
-                "accuracy": float(own[number]),
+                "text": without_secrets(text),
+                "answer": without_secrets(right),
+                "accuracy": float(accuracy[number]),
                 "nearest_control": float(nearest[number]),
             }

@@ -12,6 +12,8 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.transforms import offset_copy
 
+from grounding.analysis.audits import Curves
+from grounding.analysis.records import LOGPROB
 from grounding.reporting.wording import Report, by_part, part_name
 from grounding_datasets.common.files import atomic
 
@@ -28,25 +30,11 @@ _STYLE: Any = {
     "svg.hashsalt": "grounding",
     "pdf.fonttype": 42,  # Publishers refuse Type 3 fonts.
 }
-_CURVES = {
-    "blind": "blind loss",
-    "caption": "caption loss",
-    "contrastive": "contrastive loss",
-    "siglip": "SigLIP loss",
-    "token_contrastive": "token-level contrastive loss",
-    "say": "loss on the teacher's labels",
-    "distill": "divergence from the teacher LM",
-    "instruct": "loss on the answers",
-    "balance": "load-balancing loss",
-    "experts/busiest": "share of the busiest expert",
-    "validation_no_image": "validation loss, no image",
-    "validation_text_to_image_r1": "validation R@1, text to image",
-    "validation_image_to_text_r1": "validation R@1, image to text",
-}
+# What metrics.jsonl holds besides loss terms and validation figures.
+_NOT_DRAWN = ("step", "loss", "gradient_norm", "logit_scale")
+_NOT_DRAWN_ENDINGS = ("_per_second", "_seconds", "/chance")
 _WIDTH = 7.5  # inches
 _LONGEST_LABEL = 44
-
-Curves = dict[str, list[list[dict[str, float]]]]
 
 
 def draw_all(report: Report, curves: Curves, folder: Path) -> dict[str, bytes]:
@@ -67,7 +55,7 @@ def draw_sweep(report: Report, folder: Path) -> dict[str, bytes]:
     numeric = all(type(value) in (int, float) for value in x)
     x = np.array(x if numeric else range(len(x)), float)  # type: ignore[assignment]
     rows = [(place, row) for place, point in zip(x, points, strict=True) for row in point["contrasts"]]
-    in_points = rows[0][1]["metric"] == "acc"
+    in_points = rows[0][1]["metric"] != LOGPROB
     unit = "points" if in_points else "nats per byte"
     with _style():
         figure = Figure((_WIDTH, 3.6), layout="constrained")
@@ -80,8 +68,10 @@ def draw_sweep(report: Report, folder: Path) -> dict[str, bytes]:
         axes.minorticks_off()
         axes.axhline(0, color="black", linewidth=0.8)
         for number, (control, color) in enumerate(_colors([row["control"] for _, row in rows]).items()):
-            own = sorted(((place, row) for place, row in rows if row["control"] == control), key=lambda pair: pair[0])
-            places, series = zip(*own, strict=True)
+            placed = sorted(
+                ((place, row) for place, row in rows if row["control"] == control), key=lambda pair: pair[0]
+            )
+            places, series = zip(*placed, strict=True)
             delta, low, high = _bounds(series, 100 if in_points else 1)
             aside = offset_copy(axes.transData, figure, 4 * number, 0, "points")
             axes.update_datalim([*zip(places, low, strict=True), *zip(places, high, strict=True)])
@@ -166,7 +156,7 @@ def _legend(axes: Any) -> None:
 
 
 def _forest(report: Report, colors: dict[str, str]) -> Figure | None:
-    parts = list(by_part([row for row in report["contrasts"] if row["metric"] == "acc"]).values())
+    parts = list(by_part([row for row in report["contrasts"] if row["metric"] != LOGPROB]).values())
     if not parts:
         return None
     label = "difference in accuracy (points), 95% interval; filled: helps or hurts"
@@ -186,7 +176,7 @@ def _forest(report: Report, colors: dict[str, str]) -> Figure | None:
 
 
 def _seeds(report: Report, colors: dict[str, str]) -> Figure | None:
-    parts = list(by_part([row for row in report["scores"] if row["metric"] == "acc"]).values())
+    parts = list(by_part([row for row in report["scores"] if row["metric"] != LOGPROB]).values())
     if not parts:
         return None
     figure, axes = _rows([part_name(part[0]) for part in parts], len(parts[0]) - 1, "accuracy (%); a point is a seed")
@@ -205,8 +195,9 @@ def _seeds(report: Report, colors: dict[str, str]) -> Figure | None:
 
 
 def _curves(curves: Curves, colors: dict[str, str]) -> Figure | None:
-    logged = {key for runs in curves.values() for rows in runs for row in rows for key in row}
-    names = [name for name in _CURVES if name in logged]
+    logged = dict.fromkeys(key for runs in curves.values() for rows in runs for row in rows for key in row)
+    names = [name for name in logged if name not in _NOT_DRAWN and not name.endswith(_NOT_DRAWN_ENDINGS)]
+    names.sort(key=lambda name: name.startswith("validation"))
     if not names:
         return None
     rows = -(-len(names) // 3)
@@ -215,7 +206,7 @@ def _curves(curves: Curves, colors: dict[str, str]) -> Figure | None:
     handles = {}
     for number, name in enumerate(names, 1):
         axes = figure.add_subplot(rows, 3, number, xlabel="step")
-        axes.set_title(_CURVES[name], fontsize=9, y=1)
+        axes.set_title(_label(name.replace("_", " ")), fontsize=9, y=1)
         axes.locator_params(nbins=4)
         for arm, runs in curves.items():
             for points in filter(None, ([(row["step"], row[name]) for row in run if name in row] for run in runs)):

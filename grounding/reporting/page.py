@@ -8,7 +8,7 @@ from typing import Any
 import jinja2
 
 from grounding.reporting.contents import Appendix
-from grounding.reporting.wording import Report, all_tables, by_part, level, sweep_table
+from grounding.reporting.wording import Report, all_tables, by_part, level, models_table, sweep_table
 
 MOST_ITEMS = 8000  # keeps the page under 10 MB; tables/items.csv has them all
 
@@ -26,6 +26,10 @@ def study_html(report: Report, appendix: Appendix, figures: dict[str, bytes]) ->
 
 def sweep_html(report: Report, figures: dict[str, bytes]) -> str:
     return _render("sweep.html", figures, report=report, tables={"sweep": sweep_table(report)})
+
+
+def models_html(result: Report) -> str:
+    return _render("models.html", {}, report=result, tables={"models": models_table(result)})
 
 
 def _render(template: str, figures: dict[str, bytes], **values: Any) -> str:

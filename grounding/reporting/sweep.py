@@ -9,7 +9,7 @@ from grounding.reporting.contents import REPORT_FORMAT
 from grounding.reporting.wording import Report, part_name
 from grounding.run_folder import point_path
 from grounding_datasets.common.errors import GroundingError
-from grounding_datasets.remote import without_secrets
+from grounding_datasets.common.secrets import without_secrets
 
 
 def gather_sweep(config: Config, reports: list[Report]) -> Report:
@@ -19,13 +19,13 @@ def gather_sweep(config: Config, reports: list[Report]) -> Report:
     for number, (study, report) in enumerate(zip(sweep_points(config), reports, strict=True)):
         where = {"task": report["primary"], "subset": config.verdict.subset}
         wanted = (where | {"arm": study.main_arm, "is_control": True}).items()
-        values = {name: _public(own[number]) for name, own in config.sweep.items()}
+        values = {name: _public(listed[number]) for name, listed in config.sweep.items()}
         point = {"label": str(values[key]), "values": values, "folder": point_path(Path(), number).as_posix()}
         point |= {"verdict": report["verdict"], "answer": report["answer"]}
         point |= {"scores": [row for row in report["scores"] if where.items() <= row.items()]}
         points.append(point | {"contrasts": [row for row in report["contrasts"] if wanted <= row.items()]})
-        if not points[-1]["contrasts"]:
-            raise GroundingError(f"At {key} = {values[key]}: {report['answer']} Change verdict.subset.")
+        if report["against_best"] is None:
+            raise GroundingError(f"At {key} = {values[key]}: {report['answer']} Change the verdict section.")
     verdicts = dict.fromkeys(point["verdict"] for point in points)
     said = (f"{verdict} at {', '.join(p['label'] for p in points if p['verdict'] == verdict)}" for verdict in verdicts)
     notes = ["Each point is a study of its own. The verdicts are not corrected for the number of points."]

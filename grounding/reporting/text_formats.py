@@ -55,8 +55,8 @@ def csv_text(rows: list[dict[str, Any]]) -> str:
         return f"'{value}" if isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@")) else value
 
     def flat(row: dict[str, Any]) -> dict[str, Any]:
-        groups = {name: own or {} for name, own in row.items() if isinstance(own, dict) or name == "logprob"}
-        nested = {f"{name}_{key}": value for name, own in groups.items() for key, value in own.items()}
+        groups = {name: group or {} for name, group in row.items() if isinstance(group, dict) or name == "logprob"}
+        nested = {f"{name}_{key}": value for name, group in groups.items() for key, value in group.items()}
         return {key: cell(value) for key, value in (row | nested).items() if key not in groups}
 
     cells, text = [flat(row) for row in rows], io.StringIO()

@@ -1,9 +1,10 @@
-"""The report's sentences and tables as plain text. Each output format only escapes and lays them out."""
+"""The report's tables as plain text. Each output format only escapes and lays them out."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from grounding.config.schema import Config
+from grounding.analysis.records import LOGPROB
 
 Report = dict[str, Any]
 MISSING = "-"
@@ -18,59 +19,27 @@ class Table:
 
 
 def level(value: float | None, metric: str = "acc") -> str:
-    return MISSING if value is None else f"{100 * value:.1f}" if metric == "acc" else f"{value:.3f}"
+    return MISSING if value is None else f"{100 * value:.1f}" if metric.startswith("acc") else f"{value:.3f}"
 
 
 def change(value: float, metric: str = "acc") -> str:
-    return f"{100 * value:+.1f}" if metric == "acc" else f"{value:+.3f}"
+    return f"{100 * value:+.1f}" if metric.startswith("acc") else f"{value:+.3f}"
 
 
-def interval(contrast: dict[str, Any], metric: str) -> str:
+def interval(contrast: Mapping[str, Any], metric: str) -> str:
     if contrast["low"] is None:
         return f"{change(contrast['delta'], metric)} [no interval]"
     delta, low, high = (change(contrast[key], metric) for key in ("delta", "low", "high"))
     return f"{delta} [{low}, {high}]"
 
 
+def with_metric(name: str, metric: str) -> str:
+    return name if metric == "acc" else f"{name} ({'nats/byte' if metric == LOGPROB else metric})"
+
+
 def part_name(row: dict[str, Any]) -> str:
     name = row["task"] if row["subset"] == "all" else f"{row['task']}, {row['subset']}"
-    return name if row.get("metric", "acc") == "acc" else f"{name} (nats/byte)"
-
-
-def answer(analysis: Report, config: Config) -> dict[str, str]:
-    """The study's answer: the last arm that has controls, on the primary task."""
-    arm = config.main_arm
-    where = analysis["primary"], config.verdict.subset, arm
-
-    def matching(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
-        return [row for row in rows if (row["task"], row["subset"], row["arm"]) == where]
-
-    contrasts = [row for row in matching(analysis["contrasts"]) if row["is_control"]]
-    task = where[0] if where[1] == "all" else f"the {where[1]} items of {where[0]}"
-    if not contrasts:
-        return {"verdict": "inconclusive", "answer": f"There is no answer, because {where[0]} has no {where[1]} items."}
-    verdict, score = matching(analysis["verdicts"])[0]["verdict"], matching(analysis["scores"])[0]
-    opening = {
-        "helps": f"Seeing images helped on {task}.",
-        "hurts": f"Seeing images hurt on {task}.",
-        "no effect": f"Seeing images made no difference larger than {100 * analysis['margin']:g} points on {task}.",
-        "inconclusive": f"This study cannot tell whether seeing images helps on {task}.",
-    }[verdict]
-    if config.arms[arm].images != "matched":
-        opening = opening.replace("seeing images", f"the {arm} arm's training")
-        opening = opening.replace("Seeing images", f"The {arm} arm's training")
-    metric = score["metric"]
-    unit, difference_unit = ("%", "points") if metric == "acc" else (" nats per byte", "nats per byte")
-    against = " and ".join(f"{interval(row, metric)} against {row['control']}" for row in contrasts)
-    seeds = f"{analysis['seeds']} seed" + "s" * (analysis["seeds"] > 1)
-    detail = f"The {arm} arm scored {level(score['mean'], metric)}{unit}: {against} "
-    detail += f"({difference_unit}, 95% intervals, {seeds})."
-    if "over_constant" in score:
-        over = {key: score[f"over_constant{end}"] for key, end in (("delta", ""), ("low", "_low"), ("high", "_high"))}
-        detail += f" Against the best constant answer, it is {interval(over, metric)}."
-    if verdict == "helps" and score["chance"] is not None and score["mean"] <= max(score["chance"], score["constant"]):
-        detail += " That score is still no better than guessing or a constant answer."
-    return {"verdict": verdict, "answer": f"{opening} {detail}"}
+    return with_metric(name, row.get("metric", "acc"))
 
 
 def by_part(rows: list[dict[str, Any]]) -> dict[tuple[str, str], list[dict[str, Any]]]:
@@ -81,10 +50,14 @@ def by_part(rows: list[dict[str, Any]]) -> dict[tuple[str, str], list[dict[str, 
 
 
 def scores_table(report: Report) -> Table:
+    def items(score: dict[str, Any]) -> str:
+        portion = report["partial"].get(score["task"]) if score["subset"] == "all" else None
+        return f"{score['items']:,} of {portion['whole_items']:,}" if portion else f"{score['items']:,}"
+
     parts, verdicts = by_part(report["scores"]), by_part(report["verdicts"])
     arms, judged = ([row["arm"] for row in next(iter(rows.values()))] for rows in (parts, verdicts))
     rows = [
-        [part_name(scores[0]), f"{scores[0]['items']:,}", level(scores[0]["chance"]), level(scores[0]["constant"])]
+        [part_name(scores[0]), items(scores[0]), level(scores[0]["chance"]), level(scores[0]["constant"])]
         + [level(score["mean"], score["metric"]) for score in scores]
         + [row["verdict"] for row in verdicts[key]]
         for key, scores in parts.items()
@@ -96,13 +69,12 @@ def scores_table(report: Report) -> Table:
 def contrasts_table(report: Report, brief: bool = False) -> Table:
     rows = []
     for row in report["contrasts"]:
-        pair = f"{row['arm']} - {row['control']}" + " (reference)" * (not row["is_control"])
+        pair = f"{row['arm']} - {row['control']}{'' if row['is_control'] else ' (untouched)'}"
         cells = [part_name(row), pair, interval(row, row["metric"]), row["verdict"]]
-        logprob = row["logprob"]
-        more = [interval(logprob, "logprob"), logprob["verdict"]] if logprob else [MISSING, MISSING]
+        logprob = interval(row["logprob"], LOGPROB) if row["logprob"] else MISSING
         p = "<0.001" if row["p_adjusted"] < 0.001 else f"{row['p_adjusted']:.3f}"
-        rows.append(cells if brief else [*cells, p, *more])
-    header = ["task", "contrast", "points [95% interval]", "verdict", "adjusted p", "log-probability", "its verdict"]
+        rows.append(cells if brief else [*cells, p, logprob])
+    header = ["task", "contrast", "points [95% interval]", "verdict", "adjusted p", "log-probability"]
     return Table("Paired differences", header[:4] if brief else header, rows, 2)
 
 
@@ -120,23 +92,32 @@ def power_table(report: Report) -> Table:
             needed(row),
         ]
         for row in report["contrasts"]
-        if row["is_control"] and row["metric"] == "acc"
+        if row["is_control"] and row["metric"] != LOGPROB
     ]
     target = f"seeds to detect {100 * report['target_effect']:g} points"
     return Table("Power", ["task", "contrast", "clusters", "smallest detectable (points)", target], rows, 2)
 
 
+def _image_gain(loss: dict[str, float]) -> str:
+    if "image_gain_low" in loss:
+        ends = {"low": loss["image_gain_low"], "high": loss["image_gain_high"]}
+        return interval({"delta": loss["image_gain"], **ends}, "loss")
+    return change(loss["wrong_image"] - loss["right_image"], "loss") if "wrong_image" in loss else MISSING
+
+
 def held_out_table(report: Report) -> Table:
     rows = []
     for arm, measured in report["held_out"].items():
-        losses = [level(measured["caption_loss"].get(f"{kind}_image"), "loss") for kind in ("right", "wrong", "no")]
+        loss = measured["caption_loss"]
+        right, wrong, blind = (level(loss.get(f"{kind}_image"), "loss") for kind in ("right", "wrong", "no"))
+        losses = [blind, right, wrong, _image_gain(loss)]
         recalls = [
             " / ".join(map(level, measured["retrieval"][way].values())) if "retrieval" in measured else MISSING
             for way in ("text_to_image", "image_to_text")
         ]
         rows.append([arm, *losses, *recalls])
     sizes = {f", {round(m['retrieval']['images']):,} images" for m in report["held_out"].values() if "retrieval" in m}
-    header = ["arm", "right image", "wrong image", "no image", "text to image", "image to text"]
+    header = ["arm", "LM alone", "right image", "wrong image", "image's gain", "text to image", "image to text"]
     return Table(f"Held-out caption loss and Recall@1 / 5 / 10 (%{''.join(sizes)})", header, rows)
 
 
@@ -144,15 +125,11 @@ def measures_table(report: Report) -> Table:
     def cell(row: dict[str, Any], value: float | None) -> str:
         if value is None:
             return MISSING
-        correlation = row["measure"] == "spearman" or row["task"] not in scored
-        percent = row["measure"].startswith(("acc", "prompt")) or row["measure"].endswith(" items")
-        return (
-            level(value)
-            if percent and not correlation
-            else f"{value:.0f}"
-            if row["measure"] == "truncated"
-            else f"{value:.3f}"
-        )
+        if row["measure"] == "truncated":
+            return f"{value:.0f}"
+        is_share = row["measure"].startswith(("acc", "prompt")) or row["measure"].endswith(" items")
+        # A group's figure is a correlation in a task that has no right answers.
+        return level(value) if is_share and row["task"] in scored else f"{value:.3f}"
 
     scored = {score["task"] for score in report["scores"]}
     rows = [
@@ -163,15 +140,21 @@ def measures_table(report: Report) -> Table:
 
 
 def leaks_table(report: Report) -> Table:
+    def overlapping(leak: dict[str, Any]) -> str:
+        if "overlapping" not in leak:
+            return MISSING
+        was_sought = leak["overlapping"] or leak.get("unchecked", leak["items"]) < leak["items"]
+        return f"{len(leak['overlapping']):,}" if was_sought else "not checked"
+
     rows = [
         [
             leak["task"],
             *(f"{leak[key]:,}" if key in leak else MISSING for key in ("items", "mentioned", "stated")),
-            f"{len(leak['overlapping']):,}" if "overlapping" in leak else MISSING,
+            overlapping(leak),
         ]
         for leak in report["leaks"]
     ]
-    header = ["task", "items", "object mentioned", "answer stated", "8 words shared"]
+    header = ["task", "items", "object mentioned", "answer stated", "question found"]
     return Table("What the training text gives away", header, rows)
 
 
@@ -184,10 +167,10 @@ def provenance_table(report: Report) -> Table:
     rows = [[name, version] for name, version in report["versions"].items()]
     rows += [[f"hash of the {name}", value] for name, value in report["digests"].items() if value]
     rows += [[f"scoring: {name.replace('_', ' ')}", str(value)] for name, value in report["scoring"].items()]
-    rows += [
-        [f"data.{name}", f"{split['samples']:,} images, {split['captions']:,} captions, {split['skipped']:,} skipped"]
-        for name, split in report["data"].items()
-    ]
+    for name, split in report["data"].items():
+        counts = f"{split['samples']:,} images, {split['captions']:,} captions, {split['skipped']:,} skipped"
+        rows.append([f"data.{name}", counts])
+        rows += [[f"data.{name} was read so", plan] for plan in split.get("plans", [])]
     return Table("Versions and data", ["what", "value"], rows, 2)
 
 
@@ -209,6 +192,24 @@ def ablation_table(result: Report) -> Table:
     ]
     header = ["ablation", "accuracy", f"gain over {result['control']}", "change from the intact arm"]
     return Table(f"{result['arm']} on {part_name(result)} (%, 95% intervals)", header, rows)
+
+
+def models_table(result: Report) -> Table:
+    """A row for each model, and a column for each task."""
+
+    def cell(score: dict[str, Any] | None) -> str:
+        if score is None:
+            return MISSING
+        mean, low, high = (level(score[key], score["metric"]) for key in ("mean", "low", "high"))
+        return mean if score["low"] is None else f"{mean} [{low}, {high}]"
+
+    scores = {(score["model"], score["task"]): score for score in result["scores"]}
+    tasks = {score["task"]: score for score in result["scores"]}
+    rows = [[model, *(cell(scores.get((model, task))) for task in tasks)] for model in dict(scores.keys())]
+    if any(score["chance"] is not None for score in tasks.values()):
+        rows.append(["chance", *(level(score["chance"]) for score in tasks.values())])
+    header = ["model", *(with_metric(task, score["metric"]) for task, score in tasks.items())]
+    return Table("Scores (%, 95% intervals)", header, rows)
 
 
 def all_tables(report: Report) -> dict[str, Table]:

@@ -11,11 +11,11 @@ import numpy as np
 import pyarrow as pa
 from inflection import pluralize
 
-from grounding.analysis.contrasts import analyze
+from grounding.analysis.study import finished_runs
+from grounding.analysis.verdicts import Evidence
 from grounding.config.schema import Config
 from grounding.data.sources import planted_world
 from grounding.inference.evaluation import OpenModel
-from grounding.reporting.contents import finished_runs
 from grounding.reporting.figures import draw_ablation
 from grounding.reporting.text_formats import csv_text
 from grounding.run_folder import POINTS, read_run_config
@@ -25,9 +25,9 @@ from grounding_datasets.common.progress import bar
 from grounding_encoders import switching
 from grounding_encoders.layers import blocks_of
 from grounding_encoders.tokenization import encode_plain
-from grounding_eval.grading import answer_rows
+from grounding_eval.grading import grade_all
 from grounding_eval.questions import Task
-from grounding_eval.scores import Scores, read_scores
+from grounding_eval.scores import Scores, column_of, read_scores
 from grounding_eval.scoring.base import BaseScorer
 from grounding_eval.tasks import load_tasks
 
@@ -51,7 +51,7 @@ def ablate(
     folder, config, parts = Path(study), read_run_config(Path(study)), as_strings(parts or PARTS)
     if config.sweep:
         raise GroundingError(f"{folder} is a sweep. Name one of its studies, under {folder / POINTS}.")
-    runs, _ = finished_runs(folder, config)
+    runs = finished_runs(folder, config).folders
     arm = _one_of(config.arms, arm or config.main_arm, "arm")
     others = [name for name in config.arms if name != arm]
     control = _one_of(others, control or [*config.arms[arm].controls, *others][0], "control")
@@ -60,9 +60,12 @@ def ablate(
     require_unused(Path(out))
     stored = {name: [read_scores(run) for run in runs[name]] for name in (arm, control)}
     asked = _stored_task(config, stored[arm][0], task)
-    intact, controls = (
-        [replace(run, tasks={asked.name: run.tasks[asked.name]}) for run in own] for own in stored.values()
+    intact, controls = ([run.only([asked.name]) for run in arm_runs] for arm_runs in stored.values())
+    metric = (
+        config.verdict.metric if intact[0].values(asked.name, column_of(config.verdict.metric)) is not None else "acc"
     )
+    if metric != "acc_prior":  # No other measure needs the prior, which takes as long again.
+        asked = replace(asked, questions=[replace(question, neutral=()) for question in asked.questions])
 
     ablated = defaultdict(list, {INTACT: intact})
     for number, run in enumerate(intact):
@@ -70,8 +73,13 @@ def ablate(
         lender = OpenModel(controls[number % len(controls)].folder, device)  # An untrained arm has one run.
         for name, switch in bar(f"Ablating {run.folder}", list(_ablations(parts, scorer, lender, asked))):
             with switch():
-                ablated[name].append(_rescored(run, asked, scorer))
-    result = {"format": ABLATION_FORMAT, "arm": arm, "control": control, **_compare(ablated, controls, config, asked)}
+                ablated[name].append(_rescored(run, asked, scorer, column_of(metric)))
+    result = {
+        "format": ABLATION_FORMAT,
+        "arm": arm,
+        "control": control,
+        **_compare(ablated, control, controls, config, asked),
+    }
     with atomic(Path(out).resolve()) as scratch:
         write_json(scratch / "ablation.json", result)
         write_text(scratch / "ablation.csv", csv_text(result["ablations"]))
@@ -93,8 +101,7 @@ def _stored_task(config: Config, run: Scores, name: str | None) -> Task:
     task = next((task for task in tasks if task.name == name), None)
     if task is None or task.digest != run.summary["tasks"][name]["digest"]:
         raise GroundingError(f"The task {name} has changed since {run.folder} was scored. Restore its file.")
-    # Accuracy alone is compared, and it needs no prior.
-    return replace(task, questions=[replace(question, neutral=()) for question in task.questions])
+    return task
 
 
 def _ablations(
@@ -120,35 +127,41 @@ def _object_tokens(task: Task, tokenizer: Any) -> list[int]:
     return sorted({token for tokens in encode_plain(tokenizer, spellings) for token in tokens}) if names else []
 
 
-def _rescored(run: Scores, task: Task, scorer: BaseScorer) -> Scores:
-    """The stored rows, which know their subsets, with new answers."""
-    correct = {(row["item"], row["prompt"]): row["correct"] for row in answer_rows(task, scorer)}
+def _rescored(run: Scores, task: Task, scorer: BaseScorer, column: str) -> Scores:
+    """The stored rows, which know their subsets, with new answers in `column`."""
+    ((_, graded, _),) = grade_all([task], scorer, run.summary.get("seed") or 0)
+    correct = {(row["item"], row["prompt"]): float(row[column]) for row in graded}
     rows = run.tasks[task.name]
     answers = [correct[key] for key in zip(rows["item"].to_pylist(), rows["prompt"].to_pylist(), strict=True)]
-    return replace(run, tasks={task.name: rows.drop_columns("correct").append_column("correct", pa.array(answers))})
+    return replace(run, tasks={task.name: rows.drop_columns(column).append_column(column, pa.array(answers))})
 
 
-def _compare(ablated: dict[str, list[Scores]], controls: list[Scores], config: Config, task: Task) -> dict[str, Any]:
+def _compare(
+    ablated: dict[str, list[Scores]], control: str, controls: list[Scores], config: Config, task: Task
+) -> dict[str, Any]:
     settings = config.verdict.model_copy(update={"primary": task.name})
-    found = analyze(ablated | {"control": controls}, {name: ["control", INTACT] for name in ablated}, settings)
-    contrasts = {(row["arm"], row["control"], row["subset"]): row for row in found["contrasts"]}
+    fixed = [] if config.arms[control].trained else ["control"]
+    evidence = Evidence(ablated | {"control": controls}, settings, fixed)
+    found = evidence.analyze({name: ["control", INTACT] for name in ablated})
+    contrasts: dict[Any, Any] = {(row["arm"], row["control"], row["subset"]): row for row in found["contrasts"]}
     scores = {(row["arm"], row["subset"]): row for row in found["scores"]}
 
     def row(name: str, subset: str) -> dict[str, Any]:
-        own, other = (np.array(scores[each, subset]["by_seed"]) for each in (name, "control"))
+        ours, theirs = (np.array(scores[each, subset]["by_seed"]) for each in (name, "control"))
         gain, change = (
             {key: contrasts[name, each, subset][key] for key in ("delta", "low", "high")}
             for each in ("control", INTACT)
         )
         change = {"delta": 0.0, "low": 0.0, "high": 0.0} if name == INTACT else change
         figures = {"mean": scores[name, subset]["mean"], "gain": gain, "change": change}
-        return {"ablation": name, "subset": subset, **figures, "gain_by_seed": (own - other).tolist()}
+        return {"ablation": name, "subset": subset, **figures, "gain_by_seed": (ours - theirs).tolist()}
 
     notes = ["The intervals are not corrected for the number of ablations.", *found["notes"]]
     if not config.model.text.name:
         notes.append("A new tower's heads differ from seed to seed, so read a head's row by its seeds.")
     return {
         "task": task.name,
+        "metric": found["scores"][0]["metric"],
         "subset": config.verdict.subset if (INTACT, config.verdict.subset) in scores else "all",
         "notes": notes,
         "ablations": [row(name, subset) for name, subset in scores if name != "control"],
