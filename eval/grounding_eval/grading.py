@@ -9,7 +9,9 @@ from typing import Any, cast
 
 import numpy as np
 
+from grounding_datasets.common.files import digest
 from grounding_eval.questions import LanguageModel, Question, Score, Scorer, Task, subsets_of
+from grounding_eval.readouts import Readouts, require_possible
 
 Row = dict[str, Any]
 TIE = 1e-9  # Scores this close are equal.
@@ -17,35 +19,78 @@ TIE = 1e-9  # Scores this close are equal.
 
 def grade_all(tasks: Iterable[Task], scorer: Scorer, seed: int = 0) -> Iterator[tuple[Task, list[Row], dict[str, Any]]]:
     """Score several tasks, in their order. Their trained readouts share work, and draw their examples with `seed`."""
+    tasks, readouts = list(tasks), Readouts(scorer, seed)
+    if any(task.readout for task in tasks):
+        require_possible(tasks, cast(LanguageModel, scorer).lm)
     for task in tasks:
-        yield task, *grade(task, scorer)
+        yield task, *_grade(task, scorer, readouts)
 
 
-def grade(task: Task, scorer: Scorer) -> tuple[list[Row], dict[str, Any]]:
+def grade(task: Task, scorer: Scorer, seed: int = 0) -> tuple[list[Row], dict[str, Any]]:
+    """Score one task: a row for each question, and a summary. `grade_all` gives the same."""
+    return _grade(task, scorer, Readouts(scorer, seed))
+
+
+def _grade(task: Task, scorer: Scorer, readouts: Readouts) -> tuple[list[Row], dict[str, Any]]:
     if task.kind == "similarity":
         rows = [_identity(task, question) for question in task.questions]
         summary = _grade_similarity(task, cast(LanguageModel, scorer), rows)
     else:
-        rows = answer_rows(task, scorer)
+        rows = _answer_rows(task, scorer, readouts)
         summary = _summarize_text(task, rows) if task.kind == "perplexity" else _summarize_answers(task, rows)
         summary["truncated"] = len({row["item"] for row in rows if row["truncated"]})
     sizes = {"items": len(task.items)} | ({"whole_items": task.whole_items} if task.whole_items else {})
+    if task.readout:
+        summary |= {"readout": task.readout, "folds": task.folds, "train_questions": len(task.train)}
     return rows, {**sizes, "shots": task.shots, **summary, "digest": task.digest}
 
 
-def answer_rows(task: Task, scorer: Scorer) -> list[Row]:
-    rows = [_identity(task, question) for question in task.questions]
-    requests = [request for question in task.questions for request in question.requests + question.neutral]
-    remaining = iter(scorer.score(requests))
-    for question, row in zip(task.questions, rows, strict=True):
-        scores, neutral = ([next(remaining) for _ in part] for part in (question.requests, question.neutral))
+def answer_rows(task: Task, scorer: Scorer, seed: int = 0) -> list[Row]:
+    """The rows of `grade`, with no summary."""
+    return _answer_rows(task, scorer, Readouts(scorer, seed))
+
+
+def _answer_rows(task: Task, scorer: Scorer, readouts: Readouts) -> list[Row]:
+    rows = []
+    answers = _trained_scores(task, readouts) if task.readout else _zero_shot_scores(task, scorer)
+    for question, (scores, neutral) in zip(task.questions, answers, strict=True):
+        row = _identity(task, question)
         row |= {"logprobs": [score.logprob for score in scores], "truncated": any(score.truncated for score in scores)}
-        row |= _GRADERS[task.kind](question, scores, neutral)
+        rows.append(row | _GRADERS[task.kind](question, scores, neutral))
     if task.kind == "pairs":
         _require_both(rows)
     elif task.kind == "choice":
         _compare_orders(rows)
+    if task.readout:
+        _mark_trained(task, rows)
     return rows
+
+
+def _zero_shot_scores(task: Task, scorer: Scorer) -> Iterator[tuple[list[Score], list[Score]]]:
+    requests = [request for question in task.questions for request in question.requests + question.neutral]
+    scores = iter(scorer.score(requests))
+    for question in task.questions:
+        yield [next(scores) for _ in question.requests], [next(scores) for _ in question.neutral]
+
+
+def _trained_scores(task: Task, readouts: Readouts) -> Iterator[tuple[list[Score], list[Score]]]:
+    for question, scores in zip(task.questions, readouts.scores(task), strict=True):
+        # The logits of answer words and a probe's predictions mean something only beside each other.
+        logprobs = scores - np.logaddexp.reduce(scores) if question.objects else scores
+        yield [Score(logprob, False, False) for logprob in logprobs.tolist()], []
+
+
+def _mark_trained(task: Task, rows: list[Row]) -> None:
+    """Leave only the measures that mean something for the readout."""
+    for question, row in zip(task.questions, rows, strict=True):
+        # Answers that were learned from other examples must not be compared with these.
+        row["question"] = digest(question.digest, task.readout_digest)[:10]
+        if question.objects:
+            del row["correct_norm"]
+        if task.readout == "probe":
+            del row["logprob"]
+        if task.readout == "probe" and question.values:
+            row["correct_paired"] = row["correct"]  # A probe gives the same answer in both orders.
 
 
 def _identity(task: Task, question: Question) -> Row:

@@ -12,8 +12,11 @@ from grounding_eval.questions import Question, Request, Task, answered, continua
 def answers_only(task: Task) -> Task:
     """What the choices alone give away."""
     _require_choices(task)
-    questions = [replace(q, requests=continuations("", q.choices), neutral=()) for q in task.questions]
-    return replace(task, questions=questions)
+
+    def bare(questions: list[Question]) -> list[Question]:
+        return [replace(q, requests=continuations("", q.choices), neutral=()) for q in questions]
+
+    return replace(task, questions=bare(task.questions), train=bare(task.train))
 
 
 def with_examples(task: Task, pool: Task, shots: int, seed: int, random_labels: bool) -> Task:
@@ -22,7 +25,7 @@ def with_examples(task: Task, pool: Task, shots: int, seed: int, random_labels: 
         _require_choices(task)
         if not shots:
             raise UsageError(f"{task.name} gives worked examples wrong labels, so it needs at least one shot.")
-    if not shots or task.kind in ("perplexity", "similarity"):
+    if not shots or task.readout or task.kind in ("perplexity", "similarity"):
         return task
     by_prompt = defaultdict(list)
     for question in pool.questions:

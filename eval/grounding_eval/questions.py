@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Literal, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
 
@@ -40,6 +40,9 @@ class Scorer(Protocol):
 
 
 class LanguageModel(Scorer, Protocol):
+    lm: Any
+    tokenizer: Any
+
     def word_vectors(self, words: Sequence[str]) -> np.ndarray: ...
 
 
@@ -60,6 +63,7 @@ class Question:
     neutral: tuple[Request, ...] = ()  # the same requests about nothing in particular, for the prior
     ratings: tuple[float, ...] = ()  # what people said
     objects: tuple[str, ...] = ()  # what a probe is about, for the leak audit
+    values: tuple[float, ...] = ()  # in a comparison, the objects' ratings; the greater comes first
     answer_words: tuple[str, ...] = ()  # a text that holds the objects and one of these states the answer
 
     @cached_property
@@ -91,6 +95,8 @@ class Task:
     shots: int = 0
     train: list[Question] = field(default_factory=list)  # what a trained readout may learn from; never reported
     whole_items: int | None = None  # the size of the whole task, if this is a part of it
+    readout: str | None = None  # probe or tuned; None asks the model as it is
+    folds: int = 1  # more than one where `train` and the questions come from the same objects
 
     @property
     def items(self) -> list[str]:
@@ -98,4 +104,10 @@ class Task:
 
     @cached_property
     def digest(self) -> str:
-        return digest([(question.item, question.cluster, question.digest) for question in self.questions])
+        questions = [(question.item, question.cluster, question.digest) for question in self.questions]
+        return digest(questions, self.readout_digest) if self.readout else digest(questions)
+
+    @cached_property
+    def readout_digest(self) -> str:
+        """Names how the task is read and what that learns from."""
+        return digest(self.readout, self.folds, [(question.digest, question.values) for question in self.train])

@@ -2,8 +2,9 @@
 
 import importlib
 import re
+from collections import defaultdict
 from collections.abc import Iterable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -14,12 +15,16 @@ from grounding_datasets.common.errors import GroundingError, UsageError, suggest
 from grounding_datasets.common.files import expand_variables
 from grounding_datasets.world import PROPERTIES, World
 from grounding_eval import prompting, selecting
-from grounding_eval.questions import Task
+from grounding_eval.questions import Question, Task
+from grounding_eval.readouts.folds import FOLDS, splits, with_readouts
+from grounding_eval.tasks import ratings
 from grounding_eval.tasks.custom import read_task_file
 from grounding_eval.tasks.downloads import find_file
 from grounding_eval.tasks.planted import world_task
 
-_ENDINGS = re.compile(r"(:(answers_only|random_labels|dev|test|(first)?[0-9]+))*$")
+_ENDINGS = re.compile(r"(:(answers_only|random_labels|dev|test|probe|tuned|(first)?[0-9]+))*$")
+_CLASHES = [("dev", "test"), ("probe", "tuned"), ("probe", "answers_only")]
+_CLASHES += [("probe", "random_labels"), ("tuned", "random_labels")]
 WORLD_TASKS = {f"world_{name}": name for name in PROPERTIES}
 
 
@@ -31,7 +36,8 @@ def catalog() -> dict[str, Any]:
 def groups() -> dict[str, list[str]]:
     members: dict[str, list[str]] = {"world": list(WORLD_TASKS)}
     for name, entry in catalog()["tasks"].items():
-        for group in entry["groups"] and ["all", *entry["groups"]]:
+        in_all = entry["groups"] and not entry.get("ratings")
+        for group in ["all", *entry["groups"]] if in_all else entry["groups"]:
             members.setdefault(group, []).append(name)
     return members
 
@@ -63,24 +69,58 @@ def load_tasks(
         endings = _ENDINGS.search(name)[0]  # type: ignore[index]
         base = name.removesuffix(endings)
         wanted |= {(member, endings): None for member in groups().get(base, [base])}
+    loaded = [_Loaded.of(name, endings, world or World()) for name, endings in wanted]
+    _attach_readouts(loaded)
     tasks: dict[str, Task] = {}
-    for name, endings in wanted:
-        whole = _load(name, world or World())
-        task, variants = replace(whole, name=whole.name + endings), endings.split(":")
+    for each in loaded:
+        task, variants = each.task, each.variants
         if task.name in tasks:
-            raise UsageError(f"Two tasks are called '{task.name}'. Rename the file {name}.")
-        for variant in variants:
-            task = selecting.half(task, variant) if variant in selecting.HALVES else task
-            task = prompting.answers_only(task) if variant == "answers_only" else task
+            raise UsageError(f"Two tasks are called '{task.name}'. Rename the file {each.source}.")
         if limit:
-            variants.append(f"first{limit}" if limit_takes_first else str(limit))
+            variants = [*variants, f"first{limit}" if limit_takes_first else str(limit)]
         part = _limited(task, variants)
         if not part.questions:
-            raise UsageError(f"{task.name} has no items. Use the whole task.")
-        if len(part.items) < len(whole.items):
-            part = replace(part, whole_items=len(whole.items))
+            raise UsageError(f"{task.name} has no items. Use the whole task, or one with more objects.")
+        if len(part.items) < len(each.whole.items):
+            part = replace(part, whole_items=len(each.whole.items))
+        if part.readout:
+            list(splits(part))  # Refuses a fold with nothing to learn from, before any work is done.
         tasks[task.name] = prompting.with_examples(part, task, shots, seed, "random_labels" in variants)
     return list(tasks.values())
+
+
+@dataclass
+class _Loaded:
+    source: str
+    variants: list[str]  # the name's endings
+    readout: str | None
+    half: str | None
+    whole: Task
+    task: Task  # before any limit
+
+    @classmethod
+    def of(cls, name: str, endings: str, world: World) -> "_Loaded":
+        variants = endings.split(":")
+        for clash in _CLASHES:
+            if set(clash) <= set(variants):
+                raise UsageError(f"{name}{endings} is not possible. Leave out :{clash[0]} or :{clash[1]}.")
+        readout = next((variant for variant in variants if variant in FOLDS), None)
+        half = next((variant for variant in variants if variant in selecting.HALVES), None)
+        whole = _load(name, world, readout)
+        whole = replace(whole, name=whole.name + endings)
+        whole = prompting.answers_only(whole) if "answers_only" in variants else whole
+        return cls(name, variants, readout, half, whole, selecting.half(whole, half) if half else whole)
+
+
+def _attach_readouts(loaded: list[_Loaded]) -> None:
+    """Give trained tasks what they learn from. Those of one half can share it, unless they lack their contexts."""
+    alike = defaultdict(list)
+    for each in loaded:
+        if each.readout:
+            alike[each.readout, each.half, "answers_only" in each.variants].append(each)
+    for (readout, half, _), group in alike.items():
+        for each, task in zip(group, with_readouts([each.whole for each in group], readout, half), strict=True):
+            each.task = task
 
 
 def _limited(task: Task, variants: list[str]) -> Task:
@@ -91,31 +131,64 @@ def _limited(task: Task, variants: list[str]) -> Task:
     return task
 
 
-def _load(name: str, world: World) -> Task:
+def _load(name: str, world: World, readout: str | None) -> Task:
     if name in WORLD_TASKS:
         return world_task(world, WORLD_TASKS[name])
     if name in catalog()["tasks"]:
-        return _load_built_in(name, catalog()["tasks"][name])
+        return _load_built_in(name, catalog()["tasks"][name], readout)
     path = Path(expand_variables(name))
-    if "+" in name and not path.suffix and not path.is_file():
-        return selecting.pooled([_load(part, world) for part in dict.fromkeys(name.split("+"))])
     if not path.suffix and not path.is_file():
-        known = [*catalog()["tasks"], *WORLD_TASKS, *groups()]
+        if "+" in name:
+            return selecting.pooled([_load(part, world, readout) for part in dict.fromkeys(name.split("+"))])
+        if name in _single_scales():
+            return _load_scale(name, readout)
+        known = [*catalog()["tasks"], *WORLD_TASKS, *groups(), *_single_scales()]
         raise UsageError(f"There is no task, group or file '{name}'. {suggestion(name, known)}")
-    task = read_task_file(path)
+    if path.is_file() and ratings.is_ratings_file(path):
+        task = Task(path.stem, list(ratings.comparisons(ratings.read_ratings_file(path), readout)))
+        if not task.questions:
+            raise GroundingError(f"{path} has too few objects with different ratings to make pairs. Add some.")
+    else:
+        task = read_task_file(path)
     # A user's piqa.csv must not pass for PIQA.
     return replace(task, name=path.name) if task.name in catalog()["tasks"] else task
 
 
-def _load_built_in(name: str, entry: dict[str, Any]) -> Task:
+def _single_scales() -> list[str]:
+    entries = catalog()["tasks"].items()
+    return [f"{name}/{scale}" for name, entry in entries for scale in entry.get("options", {}).get("scales", ())]
+
+
+def _load_scale(name: str, readout: str | None) -> Task:
+    """One property of a task that rates several, such as `forbes/heavy`."""
+    source, _, wanted = name.partition("/")
+    entry = catalog()["tasks"][source]
+    scales = [scale for scale in _read(source, entry, entry["files"]) if scale.name == wanted]
+    return Task(name, list(ratings.comparisons(scales, readout)))
+
+
+def _load_built_in(name: str, entry: dict[str, Any], readout: str | None) -> Task:
+    read = _read(name, entry, entry["files"])
+    if entry.get("ratings"):
+        return Task(name, list(ratings.comparisons(read, readout)))
+    if (count := len({question.item for question in read})) != entry["items"]:
+        remedy = _remedy(entry["files"])
+        raise GroundingError(f"The data of {name} has {count:,} items and should have {entry['items']:,}. {remedy}")
+    train: list[Question] = _read(name, entry, entry["train"]) if readout == "tuned" and "train" in entry else []
+    train = [replace(question, cluster=f"train {question.cluster}") for question in train]
+    return Task(name, read, entry.get("kind", "choice"), train=train)
+
+
+def _read(name: str, entry: dict[str, Any], files: list[str]) -> list[Any]:
+    """What the entry's reader makes of the files: questions, or scales of ratings."""
     module, _, function = entry["reader"].partition(".")
     reader = getattr(importlib.import_module(f"{__name__}.{module}"), function)
-    paths = [find_file(file) for file in entry["files"]]
-    remedy = f"Delete {paths[0]}, or replace it with the published file."
+    paths = [find_file(file) for file in files]
     try:
-        questions = list(reader(*paths, **entry.get("options", {})))
+        return list(reader(*paths, **entry.get("options", {})))
     except (ValueError, LookupError, TypeError, EOFError, OSError) as error:
-        raise GroundingError(f"The data of {name} cannot be read ({error!r:.100}). {remedy}") from error
-    if (count := len({question.item for question in questions})) != entry["items"]:
-        raise GroundingError(f"The data of {name} has {count:,} items and should have {entry['items']:,}. {remedy}")
-    return Task(name, questions, entry.get("kind", "choice"))
+        raise GroundingError(f"The data of {name} cannot be read ({error!r:.100}). {_remedy(files)}") from error
+
+
+def _remedy(files: list[str]) -> str:
+    return f"Delete {find_file(files[0])}, or replace it with the published file."

@@ -32,6 +32,7 @@ tasks:
     items: 1838
     reader: standard.piqa
     files: [piqa/valid.jsonl, piqa/valid-labels.lst]
+    train: [piqa/train-first25pc.jsonl, piqa/train-first25pc-labels.lst]
     source: github.com/ybisk/ybisk.github.io
     license: AFL-3.0
     citation: Bisk et al. 2020
@@ -87,6 +88,65 @@ tasks:
     source: a copy at github.com/Victorwz/VaLM
     license: see the source
     citation: Bagherinezhad et al. 2016
+
+  # The readers of `ratings` give scales, from which pairs are drawn. A scale's words are its two comparatives, then
+  # others that state the answer. A scale without any is asked by its name.
+  things_size:
+    groups: [ratings]
+    ratings: true
+    items: 7091
+    reader: ratings.things
+    files: [thingsplus/size_fixed.csv]
+    options: {words: *size_words}
+    source: github.com/ViCCo-Group/THINGS-data
+    license: CC0
+    citation: Stoinski et al. 2023
+  forbes:
+    groups: [ratings]
+    ratings: true
+    items: 7296
+    reader: ratings.forbes
+    files: [forbes2019/abstract.csv]
+    options:
+      scales:
+        cold: [colder, warmer]
+        fast: [faster, slower]
+        fragile: [weaker, stronger, fragile]
+        hand_held: [handier, bulkier]
+        hard: [harder, softer]
+        heavy: [heavier, lighter]
+        hot: [hotter, cooler]
+        large: *size_words
+        light_weight: [lighter, heavier]
+        sharp: [sharper, blunter]
+        shiny: [shinier, duller]
+        slimy: [slimier, drier]
+        smooth: [smoother, rougher]
+        squishy: [squishier, firmer]
+        tall: [taller, shorter]
+        wet: [wetter, drier]
+    source: github.com/mbforbes/physical-commonsense
+    license: MIT
+    citation: Forbes et al. 2019
+  newton:
+    groups: [ratings]
+    ratings: true
+    items: 2839
+    reader: ratings.newton
+    files: [newton/confident_questions.csv]
+    options:
+      scales:
+        brittleness: []
+        elasticity: []
+        hardness: [harder, softer]
+        malleability: []
+        sharpness: [sharper, blunter]
+        smoothness: [smoother, rougher]
+        softness: [softer, harder]
+        stiffness: [stiffer, flimsier]
+    source: github.com/NewtonReasoning/Newton
+    license: none stated
+    citation: Wang et al. 2023
 
   memory_colors:
     groups: [visual]

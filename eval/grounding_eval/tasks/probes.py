@@ -55,7 +55,7 @@ def memory_colors(path: Path, prompts: list[str]) -> Iterator[Question]:
 
 
 def coda(objects: Path, annotations: Path, prompts: list[str]) -> Iterator[Question]:
-    """Each kept rating is made a distribution, and an object's are averaged."""
+    """Each included rating is made a distribution, and an object's are averaged."""
     distributions = defaultdict(list)
     for note in records(annotations):
         if note["included"] and (total := sum(note[color] for color in COLORS)):
@@ -97,6 +97,7 @@ def _comparisons(pairs: Iterable[Sequence[str]], prompts: list[str], words: list
                     neutral=continuations(prompt.format(**_NOTHING, more=words[0], less=words[1]), choices),
                     label=label,
                     objects=(greater, lesser),
+                    values=(1, 0),  # On average, the share of its comparisons that an object wins.
                     answer_words=tuple(words),
                 )
 
