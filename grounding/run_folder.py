@@ -178,7 +178,10 @@ def config_differences(old: Any, new: Any, key: str = "") -> Iterator[str]:
 
 def _settings(config: Config) -> dict[str, Any]:
     """What decides a config's results. A renewed signature does not."""
-    return without_secrets_in(config.model_dump(mode="json", exclude={"device": True, "train": _ONLY_HOW}))
+    settings = without_secrets_in(config.model_dump(mode="json", exclude={"device": True, "train": _ONLY_HOW}))
+    # Earlier releases read every task file so, and a study that they began may need the option to go on.
+    settings["eval"]["tasks"] = [name.replace("?labels=0", "") for name in settings["eval"]["tasks"]]
+    return settings
 
 
 def _shared_differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:

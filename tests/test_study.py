@@ -1,4 +1,5 @@
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -9,11 +10,13 @@ import pytest
 import yaml
 
 import grounding
+from grounding import run_folder
 from grounding.config.files import shipped_configs
+from grounding_datasets.common.files import cache_dir
 from grounding_datasets.shards import open_shards
 from grounding_datasets.world import PROPERTIES, World
 from grounding_eval.tasks import load_tasks
-from helpers import SMALL_WORLD, as_options, find, pairs, read_rows, write_tar
+from helpers import ONE_TASK, SMALL_WORLD, as_options, find, pairs, read_rows, tiny_model, write_tar
 
 SETTINGS = as_options(SMALL_WORLD)
 
@@ -159,3 +162,104 @@ def test_light_commands_do_not_import_torch(study, tmp_path):
         command = [sys.executable, "-X", "importtime", "-m", "grounding", *arguments]
         imports = subprocess.run(command, capture_output=True, text=True, check=True).stderr.splitlines()
         assert "torch" not in {line.rpartition("|")[2].strip() for line in imports}
+
+
+ONE_SEED = ONE_TASK | {"seeds": [0], "arms": ["text", "grounded"], "train.steps": 2}
+
+
+@pytest.fixture(scope="module")
+def finished(tmp_path_factory):
+    out = tmp_path_factory.mktemp("finished")
+    grounding.run_study(out=out, overrides=ONE_SEED)
+    return out
+
+
+@pytest.fixture
+def copied(finished, tmp_path):
+    return Path(shutil.copytree(finished, tmp_path / "study"))
+
+
+def edit(path, old, new):
+    assert old in path.read_text()
+    path.write_text(path.read_text().replace(old, new))
+
+
+def test_an_edited_study_is_refused_before_anything_is_trained(copied):
+    edit(copied / "config.yaml", "  steps: 2\n", "  steps: 6\n")
+    edit(copied / "config.yaml", "seeds:\n- 0\n", "seeds:\n- 1\n- 0\n")
+    before = snapshot(copied)
+    with pytest.raises(grounding.GroundingError, match=r"runs/text/0 .* train\.steps was 2 and is now 6"):
+        grounding.run_study(copied / "config.yaml", out=copied)
+    assert snapshot(copied) == before
+
+
+def test_a_run_of_other_data_is_refused_and_other_versions_are_named(copied, cli):
+    run, inputs = copied / "runs/text/0", run_folder.read_inputs(copied)
+    edit(run / "inputs.json", f'"torch": "{inputs["versions"]["torch"]}"', '"torch": "1.0"')
+    assert "versions.torch was 1.0" in run_folder.run_differences(run, copied / "runs/grounded/0")[-1]
+    (run / "scores.json").unlink()
+    status, _, error = cli("run", copied / "config.yaml", "--out", copied)
+    assert status == 0 and "versions.torch was 1.0" in error
+    assert run_folder.read_inputs(run)["versions"]["torch"] == f"1.0, then {inputs['versions']['torch']}"
+    edit(run / "inputs.json", inputs["digests"]["training data"], "other")
+    with pytest.raises(grounding.GroundingError, match="its training data changed"):
+        grounding.run_study(out=copied, overrides=ONE_SEED)
+
+
+def test_a_damaged_study_and_cache_are_repaired_by_running_again(finished, copied):
+    shutil.rmtree(copied / "runs/grounded/0/model")
+    (copied / "inputs.json").unlink()
+    rows = copied / "runs/text/0/scores.jsonl"
+    rows.write_text(rows.read_text().partition("\n")[0] + "\n")
+    for path in [copied / "questions.jsonl", *cache_dir("images").glob("*.npy")]:
+        os.truncate(path, 500)
+    with pytest.raises(grounding.GroundingError, match="Run the study again"):
+        run_folder.read_questions(copied)
+    grounding.run_study(out=copied, overrides=ONE_SEED)
+    for name in ("questions.jsonl", "inputs.json", "runs/text/0/scores.jsonl", "runs/grounded/0/scores.jsonl"):
+        assert (copied / name).read_bytes() == (finished / name).read_bytes()
+
+
+@pytest.mark.parametrize(
+    ("name", "remedy"),
+    [
+        ("inputs.json", "Delete it"),
+        ("runs/text/0/inputs.json", "runs/text/0 is a run, delete it"),
+        ("runs/text/0/model/training.json", "runs/text/0 is a run, delete it"),
+        ("runs/text/0/model/model.safetensors", "Delete the folder .*text/0/model"),
+    ],
+)
+def test_damage_that_running_again_cannot_repair_is_named_with_its_remedy(copied, name, remedy):
+    os.truncate(copied / name, 50)
+    (copied / "runs/text/0/scores.json").unlink()
+    with pytest.raises(grounding.GroundingError, match=remedy):
+        grounding.run_study(out=copied, overrides=ONE_SEED)
+
+
+def test_a_stored_study_keeps_the_meaning_of_keys_that_it_lacks(copied, monkeypatch):
+    meanings = {"data.max_bad_share": 0.5, "data.train.*.size": 64, "say.steps": 1}
+    monkeypatch.setattr(run_folder, "EARLIER_MEANINGS", {0: {"data.drop_stating": True}, 1: meanings})
+    stored = yaml.safe_load((copied / "config.yaml").read_text())
+    del stored["data"]["max_bad_share"], stored["data"]["drop_stating"], stored["data"]["train"][0]["size"]
+    (copied / "config.yaml").write_text(yaml.safe_dump(stored, sort_keys=False))
+    config = run_folder.read_run_config(copied)
+    assert (config.data.max_bad_share, config.data.train[0].size) == (0.5, 64)
+    assert config.say is None and not config.data.drop_stating
+    assert run_folder.load_config_for(copied / "new", copied / "config.yaml", ()) == config
+    assert run_folder.load_config_for(copied, None, ONE_SEED) == config
+    assert run_folder.load_config_for(copied / "new", None, ONE_SEED).data.max_bad_share == 0.05
+    assert run_folder.load_config_for(copied, None, ONE_SEED | {"data.max_bad_share": 0.05}).data.max_bad_share == 0.05
+
+
+def test_no_signature_or_home_folder_is_stored_and_a_renewed_signature_goes_on(tmp_path, server, monkeypatch):
+    monkeypatch.setenv("HOME", str(home := tmp_path / "ann"))
+    tower, out = tiny_model(home / "tower"), home / "study"
+    write_tar(server.folder / "s.tar", pairs(range(9)))
+    settings = ONE_SEED | {"model.text": {"name": str(tower)}, "data.max_caption_tokens": 16}
+    data = {"data.train": f"{server.url}/s.tar?sig=SECRET1", "data.validation": [], "data.test": []}
+    grounding.run_study(out=out, overrides=settings | data, only="text")
+    grounding.run_study(out / "config.yaml", out=out, overrides={"data.train": f"{server.url}/s.tar?sig=SECRET2"})
+    grounding.export(out / "runs/grounded/0", home / "export")
+    files = [path for folder in (out, home / "export") for path in folder.rglob("*") if path.is_file()]
+    assert [path for path in files if b"SECRET" in path.read_bytes() or bytes(home) in path.read_bytes()] == []
+    assert len({path.stat().st_mode for path in files if path.name[0] != "."}) == 1

@@ -10,17 +10,21 @@ from pathlib import Path
 from typing import Any
 
 from grounding_datasets.common.errors import GroundingError, reason
-from grounding_datasets.common.files import read_text
+from grounding_datasets.common.files import parse_json, read_text
 
 SEPARATORS = ",\t;|"
 HEADER_SEARCH_LINES = 50
 WORKBOOK_SUFFIXES = (".xlsx", ".xlsm", ".xls", ".ods")
+_SPREADSHEET_ERRORS = {"#N/A", "#NAME?", "#REF!", "#VALUE!", "#DIV/0!", "#NUM!", "#NULL!", "#SPILL!", "#ERROR!"}
+_FILE_ENDING = re.compile(r"\S\.([a-z][a-z0-9]{1,3})$")
+
+csv.field_size_limit(max(csv.field_size_limit(), 2**31 - 1))  # The file is in memory by then, so a limit saves nothing.
 
 
 @dataclass(frozen=True)
 class Row:
     where: str
-    cells: dict[str, Any]  # by `column_name`
+    cells: dict[str, Any]  # by `column_name`; None where a formula failed
     fault: str | None = None  # why the row could not be parsed
 
 
@@ -30,13 +34,22 @@ def column_name(name: str) -> str:
 
 
 def plain_text(cell: str) -> str:
-    """Without the invisible marks that pasting leaves: they would change the tokens, and so the score."""
+    """A cell's text without the invisible marks that pasting leaves, which would change its tokens."""
     cell.encode()  # Raises a ValueError for half of an emoji, which no tokenizer accepts.
     return cell.replace("\N{NO-BREAK SPACE}", " ").replace("\0", "").strip()
 
 
-def read_rows(path: Path, is_header: Callable[[list[str]], bool], wanted: str) -> Iterator[Row]:
-    """`is_header` tells the header of a delimited file from titles above it; `wanted` describes it for errors."""
+def read_rows(
+    path: Path,
+    is_header: Callable[[list[str]], bool],
+    wanted: str,
+    implied_header: Callable[[list[str]], list[str] | None] | None = None,
+) -> Iterator[Row]:
+    """The rows of a table of any kind.
+
+    `is_header` tells a header from titles above it, and `wanted` describes it for errors. For a CSV file that has none,
+    `implied_header` may name the columns from the cells of the first row.
+    """
     if path.suffix.lower() == ".parquet":
         return _parquet_rows(path)
     if path.suffix.lower() in WORKBOOK_SUFFIXES:
@@ -46,7 +59,13 @@ def read_rows(path: Path, is_header: Callable[[list[str]], bool], wanted: str) -
         return _json_array_rows(path, text)
     if path.suffix.lower() in (".jsonl", ".ndjson", ".json"):
         return _json_lines_rows(path, text)
-    return _delimited_rows(path, text, is_header, wanted)
+    lines = io.StringIO(text).readlines()
+    header = _find_header(lines, is_header)
+    if header is None and implied_header and (names := implied_header(next(csv.reader(lines), []))):
+        header = 0, ",", names
+    if header is None:
+        raise GroundingError(f"{path} has no header with {wanted}. It starts: {text.strip()[:80]!r}.")
+    return _delimited_rows(path, lines, *header)
 
 
 def _object_row(where: str, value: Any) -> Row:
@@ -59,14 +78,14 @@ def _json_lines_rows(path: Path, text: str) -> Iterator[Row]:
     for number, line in enumerate(text.split("\n"), 1):
         if line.strip():
             try:
-                yield _object_row(f"{path}, line {number}", json.loads(line))
+                yield _object_row(f"{path}, line {number}", parse_json(line))
             except json.JSONDecodeError as error:
                 yield Row(f"{path}, line {number}", {}, f"not valid JSON ({error.msg}); write one object a line")
 
 
 def _json_array_rows(path: Path, text: str) -> Iterator[Row]:
     try:
-        values = json.loads(text)
+        values = parse_json(text)
     except json.JSONDecodeError as error:
         raise GroundingError(f"{path}, line {error.lineno}: not valid JSON ({error.msg}). Mend the file.") from error
     for number, value in enumerate(values, 1):
@@ -116,7 +135,12 @@ def _workbook_rows(path: Path, is_header: Callable[[list[str]], bool], wanted: s
     for number, row in enumerate(sheets[sheet][done:], done + 1):
         cells = [str(int(cell) if isinstance(cell, float) and cell.is_integer() else cell) for cell in row]
         if _has_data(cells, names):
-            yield Row(f"{path}, row {number}", dict(zip(names, cells, strict=True)))
+            yield _text_row(f"{path}, row {number}", names, cells)
+
+
+def _text_row(where: str, names: list[str], cells: list[str]) -> Row:
+    named = zip(names, cells, strict=False)
+    return Row(where, {name: None if cell.strip() in _SPREADSHEET_ERRORS else cell for name, cell in named})
 
 
 def _require_distinct(names: list[str], where: str) -> None:
@@ -125,7 +149,7 @@ def _require_distinct(names: list[str], where: str) -> None:
 
 
 def _has_data(cells: list[str], names: list[str]) -> bool:
-    """Neither empty nor the header again."""
+    """Whether a row is neither empty nor the header again."""
     return any(cell.strip() for cell in cells) and [column_name(cell) for cell in cells] != names
 
 
@@ -139,12 +163,8 @@ def _find_header(lines: list[str], is_header: Callable[[list[str]], bool]) -> tu
     return None
 
 
-def _delimited_rows(path: Path, text: str, is_header: Callable[[list[str]], bool], wanted: str) -> Iterator[Row]:
-    lines = io.StringIO(text).readlines()
-    header = _find_header(lines, is_header)
-    if header is None:
-        raise GroundingError(f"{path} has no header with {wanted}. It starts: {text.strip()[:80]!r}.")
-    done, separator, names = header
+def _delimited_rows(path: Path, lines: list[str], done: int, separator: str, names: list[str]) -> Iterator[Row]:
+    """The rows after the first `done` lines."""
     _require_distinct(names, f"{path}, line {done}")
     while done < len(lines):
         where = f"{path}, line {done + 1}"
@@ -155,7 +175,7 @@ def _delimited_rows(path: Path, text: str, is_header: Callable[[list[str]], bool
         elif any(cell.strip() for cell in cells[len(names) :]):
             yield Row(where, {}, f"more cells than the header has; put cells that hold {separator!r} in double quotes")
         elif _has_data(cells, names):
-            yield Row(where, dict(zip(names, cells + [""] * len(names), strict=False)))
+            yield _text_row(where, names, cells + [""] * len(names))
 
 
 def _parse_record(lines: list[str], first: int, separator: str, width: int) -> tuple[list[str] | None, int]:
@@ -174,4 +194,22 @@ def _parse_record(lines: list[str], first: int, separator: str, width: int) -> t
         return literal if may_be_unquoted else None, 1
     if may_be_unquoted and reader.line_num > 1 and lines[first + 1].count(separator) == width - 1:
         return literal, 1
+    if reader.line_num > 1 and _are_separate_rows(lines[first : first + reader.line_num], separator, width):
+        return None, 1
     return cells, reader.line_num
+
+
+def _are_separate_rows(lines: list[str], separator: str, width: int) -> bool:
+    """Whether lines that parse as one record are rows between two stray quotes, as in `"big dog` and `a 27"`.
+
+    They are if they name files of one kind in the same column, or if each is a full row of text that ends in a number.
+    """
+    first, *others = rows = [[cell.strip().lower() for cell in line.split(separator)] for line in lines]
+    if len(first) < width:
+        return False
+    # Separators inside the stray text shift the cells after it, so columns are counted from both ends.
+    for column in range(-width, width):
+        ending = _FILE_ENDING.search(first[column])
+        if ending and any(len(row) >= width and row[column].endswith(f".{ending[1]}") for row in others):
+            return True
+    return width > 2 and all(len(row) == width and row[-1].isdigit() and not row[-2].isdigit() for row in rows)

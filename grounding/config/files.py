@@ -10,26 +10,51 @@ import yaml
 from pydantic import ValidationError
 
 from grounding.config.schema import Config
-from grounding_datasets.common.errors import UsageError, suggestion
+from grounding_datasets.common.errors import UsageError, reason, suggestion
 from grounding_datasets.common.files import StrPath, read_text
+from grounding_datasets.common.secrets import without_secrets
 
 ConfigLike = Config | StrPath | Mapping[str, Any] | None
 Overrides = Iterable[str] | Mapping[str, Any]
 _TAKEN_WHOLE = ("config", "options", "arms", "sweep")  # Half of one and half of another would make no sense.
 _DEEPEST_EXTENDS = 20
+_DEEPEST_NESTING, _MOST_VALUES = 30, 200_000
 
 
 class _Loader(yaml.SafeLoader):
-    """YAML as people expect it: `1e-3` is a number, and a repeated key is a mistake."""
+    """YAML as people expect it: `1e-3` is a number, a date is a name, and a repeated key is a mistake."""
+
+    def construct_document(self, node: Any) -> Any:
+        pending = [(node, 0)]  # A few aliases can stand for billions of values, or for a loop.
+        for inner, depth in pending:
+            if depth > _DEEPEST_NESTING or len(pending) > _MOST_VALUES:
+                raise yaml.MarkedYAMLError(problem="it is too large or nested too deeply")
+            if isinstance(inner, yaml.MappingNode):
+                pending += [(child, depth + 1) for pair in inner.value for child in pair]
+            elif isinstance(inner, yaml.SequenceNode):
+                pending += [(child, depth + 1) for child in inner.value]
+        return super().construct_document(node)
 
     def construct_mapping(self, node: Any, deep: bool = False) -> Any:
-        keys = [str(key.value) for key, _ in node.value]
-        for place, (key, _) in enumerate(node.value):
-            if keys[place] in keys[:place]:
+        seen = set()
+        for key, _ in node.value:
+            if str(key.value) in seen:
                 raise yaml.MarkedYAMLError(problem=f"the key '{key.value}' is there twice", problem_mark=key.start_mark)
+            seen.add(str(key.value))
         return super().construct_mapping(node, deep)
 
 
+def _parse_yaml(text: str) -> Any:
+    """Every fault is a YAMLError."""
+    try:
+        return yaml.load(text, _Loader)
+    except RecursionError:
+        raise yaml.MarkedYAMLError(problem="it is nested too deeply") from None
+    except (ValueError, LookupError, TypeError) as error:
+        raise yaml.MarkedYAMLError(problem=f"a value cannot be read ({reason(error)})") from error
+
+
+_Loader.add_constructor("tag:yaml.org,2002:timestamp", _Loader.construct_yaml_str)
 _Loader.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"^[-+]?\d+(\.\d*)?[eE][-+]?\d+$"), "-+0123456789")
 
 
@@ -54,7 +79,7 @@ def _first_sentence(path: Path) -> str:
 
 
 def load_config(source: ConfigLike = None, overrides: Overrides = ()) -> Config:
-    """`source` is a YAML file, a shipped config's name, or a mapping. With none, the planted world."""
+    """Load and check a config: a YAML file, a shipped config's name, or a mapping. With none, the planted world."""
     folder = Path()
     if isinstance(source, Config):
         where, values = "the config", source.model_dump()
@@ -111,7 +136,7 @@ def _find(name: str, folder: Path = Path()) -> Path:
 def read_yaml(path: Path) -> dict[str, Any]:
     """The keys of a config file, unchecked."""
     try:
-        values = yaml.load(read_text(path), _Loader)
+        values = _parse_yaml(read_text(path))
     except yaml.YAMLError as error:
         mark, problem = getattr(error, "problem_mark", None), getattr(error, "problem", "it is not text")
         line = f", line {mark.line + 1}" if mark else ""
@@ -128,7 +153,7 @@ def _parse_override(text: str) -> tuple[str, Any]:
     if re.match(r"\{[^:]*\}", value) and value != "{}":
         return key.strip(), value  # a brace pattern, not a mapping
     try:
-        return key.strip(), yaml.load(value, _Loader)
+        return key.strip(), _parse_yaml(value)
     except yaml.YAMLError:
         return key.strip(), value
 
@@ -151,5 +176,7 @@ def _describe(error: Any) -> str:
     if error["type"] == "missing":
         message = "this key is required"
     elif error["type"] != "value_error":
-        message = f"{message[0].lower()}{message[1:]}, not {error['input']!r:.60}"
-    return f"{key}: " * bool(key) + message + "." * (message[-1] not in ".?")
+        message = f"{message[0].lower()}{message[1:]}, not {without_secrets(repr(error['input'])):.60}"
+    if not message.endswith((".", "?")):
+        message += "."
+    return f"{key}: {message}" if key else message

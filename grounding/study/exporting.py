@@ -1,5 +1,6 @@
 """`export`: a run's text tower as a plain transformers folder with a model card."""
 
+import re
 import shutil
 from pathlib import Path
 from typing import Any
@@ -7,35 +8,50 @@ from typing import Any
 from grounding.reporting.text_formats import markdown_table
 from grounding.reporting.wording import Table, level
 from grounding.run_folder import MODEL, SIGHT_WEIGHTS, TRAINING, read_run_config, read_trained
-from grounding_datasets.common.files import StrPath, atomic, read_json, require_unused
+from grounding_datasets.common.files import StrPath, atomic, read_json, require_unused, write_json
+from grounding_datasets.common.secrets import without_secrets
 from grounding_eval.scores import read_summary
 
 
 def export(run: StrPath, out: StrPath) -> dict[str, Any]:
-    """The files are copied, not converted, so the export is exactly the model that was scored."""
+    """Export a run's text tower. The files are copied, not converted, so it is exactly the model that was scored."""
     card = _model_card(Path(run))
     require_unused(Path(out))
     with atomic(Path(out).resolve()) as scratch:
         shutil.copytree(Path(run) / MODEL, scratch, ignore=shutil.ignore_patterns(SIGHT_WEIGHTS, TRAINING))
+        for path in scratch.glob("*config.json"):
+            _forget_local_paths(path)
         (scratch / "README.md").write_text(card, encoding="utf-8")
     return {"out": str(out), "files": sorted(path.name for path in Path(out).iterdir())}
 
 
+def _forget_local_paths(path: Path) -> None:
+    """transformers records where a tokenizer or a model was loaded from, and does not need it to load them again."""
+    settings = read_json(path)
+    local = [key for key in settings if key.endswith(("_path", "_file")) and Path(str(settings[key])).is_absolute()]
+    if local:
+        write_json(path, {key: value for key, value in settings.items() if key not in local})
+
+
+def _public_name(name: str | None) -> str:
+    """A hub id whole, and of a local folder only its own name."""
+    if name is None:
+        return "new"
+    is_hub_id = re.fullmatch(r"\w[\w.-]*/[\w.-]+", name) and not Path(name).exists()
+    return name if is_hub_id else Path(without_secrets(name)).name
+
+
 def _model_card(run: Path) -> str:
-    """It names no local path, because cards get published."""
+    """The export's README. It names no local path, because cards get published."""
     config, record = read_run_config(run), read_trained(run)
-
-    def public(name: str | None) -> str:
-        return "new" if name is None else Path(name).name if Path(name).exists() or name.count("/") > 1 else name
-
     architecture = read_json(run / MODEL / "config.json")["architectures"][0]
     family, tag = ("masked", "fill-mask") if "MaskedLM" in architecture else ("causal", "text-generation")
     facts = {
         "arm": next(iter(config.arms)),
         "seed": config.seed,
-        "text tower": public(config.model.text.name),
+        "text tower": _public_name(config.model.text.name),
         "images": config.arm.images,
-        "vision tower": "none" if config.arm.images == "none" else public(config.model.vision.name),
+        "vision tower": "none" if config.arm.images == "none" else _public_name(config.model.vision.name),
         "losses": ", ".join(config.loss_weights(config.arm)) if config.arm.trained else "none",
         "steps": f"{min(record['step'], config.train.steps):,} of {config.train.batch_size} pairs",
         "then taught to say": ", ".join(config.say.properties) if config.say and config.arm.says else "nothing",

@@ -4,18 +4,21 @@ import re
 from pathlib import Path
 from typing import Any
 
-from grounding.config.files import ConfigLike, Overrides, load_config, sweep_points
+from grounding.config.files import ConfigLike, Overrides, sweep_points
 from grounding.config.schema import Config
 from grounding.reporting import report
 from grounding.run_folder import (
     claim,
     is_finished,
+    is_ours,
+    load_config_for,
     planned_runs,
     point_path,
     read_trained,
     refuse_other_config,
     run_path,
 )
+from grounding.study.repairing import check_runs, repair_run
 from grounding_datasets.common.errors import UsageError, suggestion
 from grounding_datasets.common.files import StrPath, write_jsonl
 from grounding_datasets.common.logs import log
@@ -30,7 +33,7 @@ def run_study(
 
     With `only` (`ARM` or `ARM/SEED`), just those runs are made. While others are missing, the result is `pending`.
     """
-    study, folder = load_config(config, overrides), Path(out)
+    study, folder = load_config_for(Path(out), config, overrides), Path(out)
     points = sweep_points(study) if study.sweep else [study]
     for point in points:
         if not any(arm.controls for arm in point.arms.values()):
@@ -59,8 +62,11 @@ def _run(study: Config, folder: Path, only: str | None) -> dict[str, Any]:
     ranks, device = join(study.device)
     prepared = prepare(study, device)
     if ranks.is_main:
+        check_runs(folder, study, prepared.record)
         claim(folder, study, prepared.record)
         write_jsonl(folder / QUESTIONS, question_texts(prepared.tasks))
+        for run in _select(study, only):
+            repair_run(run_path(folder, *run), prepared.record)
     make_runs([(study.for_run(*run), run_path(folder, *run)) for run in _select(study, only)], prepared, ranks, device)
     if not ranks.is_main:
         return {}
@@ -70,7 +76,7 @@ def _run(study: Config, folder: Path, only: str | None) -> dict[str, Any]:
 
 def train(config: ConfigLike, *, out: StrPath, overrides: Overrides = ()) -> dict[str, Any]:
     """Train and score one model: the config's `grounded` arm (or else its last) under its first seed."""
-    study, folder = load_config(config, overrides), Path(out)
+    study, folder = load_config_for(Path(out), config, overrides), Path(out)
     if study.sweep:
         raise UsageError("`train` makes one model, and this config has a sweep. Use `run`, or --set sweep=null.")
     run = study.for_run("grounded" if "grounded" in study.arms else list(study.arms)[-1], study.seeds[0])
@@ -82,13 +88,15 @@ def train(config: ConfigLike, *, out: StrPath, overrides: Overrides = ()) -> dic
     from grounding.study.run import execute_run
 
     ranks, device = join(run.device)
-    execute_run(run, prepare(run, device), folder, ranks, device)
+    prepared = prepare(run, device)
+    if ranks.is_main and is_ours(folder):
+        claim(folder, run, prepared.record)  # Changed data are refused before anything is repaired.
+        repair_run(folder, prepared.record)
+    execute_run(run, prepared, folder, ranks, device)
     if not ranks.is_main:
         return {}
-    record = read_trained(folder)
-    shown: dict[str, Any] = {
-        key: record[key] for key in ("step", "tokens", "data", "caption_loss", "retrieval") if key in record
-    }
+    record = dict(read_trained(folder))
+    shown = {key: record[key] for key in ("step", "tokens", "data", "caption_loss", "retrieval") if key in record}
     return {"run": str(folder), **shown, "tasks": read_summary(folder)["tasks"]}
 
 
@@ -109,7 +117,7 @@ def _select(config: Config, only: str | None) -> list[tuple[str, int]]:
 def _require_enough_samples(config: Config) -> None:
     processes, train = launched_rank()[1], config.train
     later_stages = [stage for stage in (config.say, config.instruct) if stage]
-    size = min([train.batch_size // (train.read_every or 1), *(own.batch_size for own in later_stages)])
+    size = min([train.batch_size // (train.read_every or 1), *(stage.batch_size for stage in later_stages)])
     if size < processes * train.accumulate:
         raise UsageError(
             f"A batch size is the whole step's, and {size} samples are too few for {processes} "

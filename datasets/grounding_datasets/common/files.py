@@ -21,6 +21,17 @@ _warn_once = cache(log.warning)
 
 # As `atomic` names them. The ending is that of a temporary folder named after one.
 _SCRATCH_NAME = re.compile(r"\..+\.[0-9a-f]{8}\.partial(\w+\.partial)?")
+# What Western European text lacks, and text in another code page has when it is read as Windows-1252. Statistical
+# detectors misjudge short files both ways.
+_NOT_WESTERN = re.compile(
+    r"""[^\x00-\x7f\xa0-\xa3\xa7\xa9-\xab\xad\xae\xb0-\xb5\xb7\xba-\xef\xf1-\xfc\xffœ€™•…„\u2013\u2014\u2018-\u2019“”]
+    | [ðýþ] | [À-ÿ]{3} | \b[À-ÿ]{2}\b  # Turkish, Baltic, and whole words in another alphabet
+    | [ìù][a-z] | õ(?!e) | œ(?![ui]) | ñ(?![aeiouáéíóú]) | è[aeiouk]  # Czech, Hungarian and Polish letters
+    | (?<!\d)[£¼¾³ºª][a-z] | [a-z][¿¾] | [a-ln-z]³
+    | (?-i:Ã[^\x00-\x7f]) | â€  # UTF-8 with stray bytes
+    """,
+    re.IGNORECASE | re.VERBOSE,
+)
 
 StrPath = str | os.PathLike[str]
 
@@ -127,21 +138,39 @@ def write_jsonl(path: Path, rows: Iterable[Any]) -> None:
 
 
 def read_text(path: Path) -> str:
-    """A user's text file, with `\\n` line ends."""
+    """A user's text file, with `\\n` line ends. It must be Unicode, or Western European."""
     try:
         text, encoding = ftfy.guess_bytes(path.read_bytes())
     except OSError as error:
         raise GroundingError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
     except UnicodeError as error:
         raise GroundingError(f"{path} is not readable text. Save it as UTF-8.") from error
+    text = text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
     if not encoding.startswith("utf"):
-        _warn_once(f"{path} is not Unicode and was read as {encoding}. If that is wrong, save it as UTF-8.")
-    return text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+        if odd := _NOT_WESTERN.search(text):
+            line = text.count("\n", 0, odd.start()) + 1
+            raise GroundingError(
+                f"{path}, line {line}: the encoding is neither UTF-8 nor Western European (Windows-1252), and the file "
+                "does not say which code page it is in. Save it as UTF-8 (in Excel, as CSV UTF-8)."
+            )
+        _warn_once(f"{path} is not Unicode and was read as Western European. If that is wrong, save it as UTF-8.")
+    return text
+
+
+def parse_json(text: str) -> Any:
+    """`json.loads`, but every fault is a JSONDecodeError."""
+    try:
+        return json.loads(text)
+    except json.JSONDecodeError:
+        raise
+    except (RecursionError, ValueError) as error:
+        cause = "it is nested too deeply" if isinstance(error, RecursionError) else "a number is too long"
+        raise json.JSONDecodeError(cause, text, 0) from None
 
 
 def read_json(path: Path) -> Any:
     try:
-        return json.loads(read_text(path))
+        return parse_json(read_text(path))
     except json.JSONDecodeError as error:
         raise GroundingError(f"{path}, line {error.lineno}: not valid JSON ({error.msg}). Mend the file.") from error
 
