@@ -267,7 +267,7 @@ def claim(folder: Path, config: Config, inputs: Mapping[str, Any]) -> None:
     with FileLock(folder / _CLAIM_LOCK):
         refuse_other_config(folder, config)
         if not is_ours(folder):
-            write_json(folder / INPUTS, without_secrets_in({"format": FOLDER_FORMAT, **inputs}))
+            write_json(folder / INPUTS, {"format": FOLDER_FORMAT, **inputs})
         if not (folder / CONFIG).exists():
             values = without_secrets_in(config.model_dump(mode="json"))
             write_text(folder / CONFIG, yaml.safe_dump(values, sort_keys=False, allow_unicode=True))

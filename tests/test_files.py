@@ -15,7 +15,15 @@ import grounding
 from grounding import GroundingError
 from grounding_datasets import remote
 from grounding_datasets.common.cache import ensure_cached
-from grounding_datasets.common.files import atomic, cache_dir, read_json, read_text, remove_unfinished
+from grounding_datasets.common.files import (
+    atomic,
+    cache_dir,
+    read_json,
+    read_text,
+    read_versioned,
+    remove_unfinished,
+    write_json,
+)
 from grounding_datasets.common.logs import log
 from grounding_datasets.common.secrets import without_secrets
 from grounding_datasets.corpus import tokenize_corpus
@@ -95,6 +103,12 @@ def test_secrets_go_and_working_addresses_stay(monkeypatch, caplog, text, shown)
     with caplog.at_level(logging.WARNING, "grounding"):
         log.warning("%s", text)
     assert without_secrets(text) == str(GroundingError(text)) == caplog.messages[-1] == (shown or text)
+
+
+def test_a_record_hides_the_home_folder_and_still_finds_its_model(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", "/home/ann")
+    write_json(tmp_path / "index.json", record := {"format": 1, "model": "/home/ann/run"})
+    assert "ann" not in (tmp_path / "index.json").read_text() and read_versioned(tmp_path / "index.json", 1) == record
 
 
 def test_a_password_is_sent_and_never_shown(tmp_path):

@@ -1,5 +1,6 @@
 """`export`: a run's text tower as a plain transformers folder with a model card."""
 
+import json
 import re
 import shutil
 from pathlib import Path
@@ -8,7 +9,7 @@ from typing import Any
 from grounding.reporting.text_formats import markdown_table
 from grounding.reporting.wording import Table, level
 from grounding.run_folder import MODEL, SIGHT_WEIGHTS, TRAINING, read_run_config, read_trained
-from grounding_datasets.common.files import StrPath, atomic, read_json, require_unused, write_json
+from grounding_datasets.common.files import StrPath, atomic, read_json, require_unused, write_text
 from grounding_datasets.common.secrets import without_secrets
 from grounding_eval.scores import read_summary
 
@@ -30,7 +31,7 @@ def _forget_local_paths(path: Path) -> None:
     settings = read_json(path)
     local = [key for key in settings if key.endswith(("_path", "_file")) and Path(str(settings[key])).is_absolute()]
     if local:
-        write_json(path, {key: value for key, value in settings.items() if key not in local})
+        write_text(path, json.dumps({key: value for key, value in settings.items() if key not in local}, indent=2))
 
 
 def _public_name(name: str | None) -> str:

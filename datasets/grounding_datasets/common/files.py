@@ -16,6 +16,7 @@ import ftfy
 
 from grounding_datasets.common.errors import GroundingError, UsageError
 from grounding_datasets.common.logs import log
+from grounding_datasets.common.secrets import without_secrets_in
 
 _warn_once = cache(log.warning)
 
@@ -129,7 +130,8 @@ def write_text(path: Path, text: str) -> None:
 
 
 def write_json(path: Path, value: Any) -> None:
-    write_text(path, json.dumps(value, indent=1, allow_nan=False) + "\n")
+    """Store a record. Records get shared, so it holds no secret, and the home folder is written as `~`."""
+    write_text(path, json.dumps(without_secrets_in(value), indent=1, allow_nan=False) + "\n")
 
 
 def write_jsonl(path: Path, rows: Iterable[Any]) -> None:
@@ -176,7 +178,7 @@ def read_json(path: Path) -> Any:
 
 
 def read_versioned(path: Path, newest: int) -> dict[str, Any]:
-    """One of our own JSON records, unless a later release wrote it."""
+    """One of our own JSON records, unless a later release wrote it. Its top-level paths are usable again."""
     try:
         record = json.loads(path.read_bytes())
     except (FileNotFoundError, ValueError, RecursionError) as error:
@@ -187,7 +189,8 @@ def read_versioned(path: Path, newest: int) -> dict[str, Any]:
         raise NotARecord(f"{path} has no format number, so grounding did not write it. Check the folder.")
     if record["format"] > newest:
         raise GroundingError(f"{path} has format {record['format']}; this release reads {newest}. Upgrade grounding.")
-    return record
+    paths = {key: value for key, value in record.items() if isinstance(value, str) and value.startswith("~/")}
+    return record | {key: os.path.expanduser(value) for key, value in paths.items()}
 
 
 def is_litter(name: str) -> bool:
