@@ -92,7 +92,7 @@ def load_config_for(folder: Path, source: ConfigLike, overrides: Overrides) -> C
     if not is_ours(folder):
         return config
     stored, given = read_run_config(folder).model_dump(), config.model_dump(exclude_unset=True)
-    earlier = {}
+    earlier: dict[str, Any] = {}
     for key, meaning in _earlier_meanings(folder):
         begun_so = {place for place, section, name in _places(stored, key) if section.get(name) == meaning}
         chosen = {place for place, section, name in _places(given, key) if name in section}
@@ -205,7 +205,7 @@ def run_differences(first: Path, second: Path) -> list[str]:
     settings = [_settings(read_run_config(run)) | {"seeds": None} for run in (first, second)]
     old, new = read_inputs(first), read_inputs(second)
     data = [f"digests.{name} differs" for name in _shared_differences(old["digests"], new["digests"])]
-    return [*config_differences(*settings), *data, *version_differences(old, new)]
+    return [*config_differences(settings[0], settings[1]), *data, *version_differences(old, new)]
 
 
 def require_matching_run(run: Path, config: Config, inputs: Mapping[str, Any]) -> list[str]:
@@ -245,7 +245,7 @@ def refuse_other_config(folder: Path, config: Config) -> None:
 def _changes_in_incomplete(folder: Path, config: Config) -> list[str]:
     """Check a folder that lacks a record. A claim may have been cut short, and a study's runs can vouch for it."""
     taken = [name for name in _WRITTEN_HERE if os.path.lexists(folder / name)]
-    if not taken:
+    if not taken or is_ours(folder):  # Another process has just claimed it, and `claim` will look again.
         return []
     if not (folder / _CLAIM_LOCK).exists() or not {CONFIG, INPUTS} & set(taken):
         raise GroundingError(

@@ -54,7 +54,7 @@ def _parse_yaml(text: str) -> Any:
         raise yaml.MarkedYAMLError(problem=f"a value cannot be read ({reason(error)})") from error
 
 
-_Loader.add_constructor("tag:yaml.org,2002:timestamp", _Loader.construct_yaml_str)
+_Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.value)
 _Loader.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"^[-+]?\d+(\.\d*)?[eE][-+]?\d+$"), "-+0123456789")
 
 

@@ -95,8 +95,10 @@ def train(config: ConfigLike, *, out: StrPath, overrides: Overrides = ()) -> dic
     execute_run(run, prepared, folder, ranks, device)
     if not ranks.is_main:
         return {}
-    record = dict(read_trained(folder))
-    shown = {key: record[key] for key in ("step", "tokens", "data", "caption_loss", "retrieval") if key in record}
+    record: dict[str, Any] = dict(read_trained(folder))
+    shown: dict[str, Any] = {
+        key: record[key] for key in ("step", "tokens", "data", "caption_loss", "retrieval") if key in record
+    }
     return {"run": str(folder), **shown, "tasks": read_summary(folder)["tasks"]}
 
 

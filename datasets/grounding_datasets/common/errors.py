@@ -9,8 +9,8 @@ from grounding_datasets.common.secrets import without_secrets
 class GroundingError(Exception):
     """The data or the run is faulty. The message names the cause and the remedy, and never a secret."""
 
-    def __init__(self, message: str = "") -> None:
-        super().__init__(without_secrets(message))
+    def __init__(self, message: object = "") -> None:
+        super().__init__(without_secrets(str(message)))
 
 
 class UsageError(GroundingError):
