@@ -14,9 +14,11 @@ import typer
 from typer import Argument, Option
 
 import grounding
+from grounding import terminal
 from grounding_datasets.common.errors import GroundingError, UsageError
 from grounding_datasets.common.logs import log_to_stderr
 from grounding_datasets.common.progress import collect_garbage_rarely, launched_rank
+from grounding_datasets.common.secrets import without_secrets
 
 app = typer.Typer(
     help="Does seeing images make a language model better at text-only physical commonsense?",
@@ -32,16 +34,19 @@ ShardPatterns = Annotated[list[str], Argument(help="Files, folders, globs, brace
 Precision = Annotated[str, Option(help="auto (bf16 where the hardware has it), fp32 or bf16.")]
 SeeingModel = Annotated[str, Argument(help="A run, an open_clip model (hf-hub:ID or a folder), or a CLIP or SigLIP.")]
 Images = Annotated[list[str], Argument(help="Images, folders, shards or patterns.")]
+SplitName = Annotated[str | None, Option(help="The split to take, where the source has several. A+B takes both.")]
+LabelColumn = Annotated[str | None, Option(help="The labels' column, or 'folder' for the folders' names.")]
 CaptionField = Annotated[str | None, Option(help="The JSON field that holds the caption.")]
 
 
-def _perform(action: Callable[[], Any], view: str, as_json: bool) -> Any:
-    """Only the result reaches standard output. `view` names the function of `terminal` that shows it."""
+def _perform(action: Callable[[], Any], view: Callable[[Any], None], as_json: bool) -> Any:
+    """Run a command, and show its result with `view` or as JSON. Nothing else reaches standard output."""
     try:
         with redirect_stdout(sys.stderr):
             result = action()
     except (GroundingError, OSError) as error:
         message = str(error) if isinstance(error, GroundingError) else f"{error}. Check the path and the free space."
+        message = without_secrets(message)
         print(f"Error: {message}", file=sys.stderr)
         if as_json and not launched_rank()[0]:
             print(json.dumps({"error": message}))
@@ -51,9 +56,7 @@ def _perform(action: Callable[[], Any], view: str, as_json: bool) -> Any:
     if as_json:
         print(json.dumps(result, indent=1))
     else:
-        from grounding import terminal
-
-        getattr(terminal, view)(result)
+        view(result)
     return result
 
 
@@ -68,11 +71,13 @@ def run(
 ) -> None:
     """Run a whole study and give its verdict. Run again, it resumes."""
     if plan:
-        _perform(lambda: grounding.plan(config, overrides=overrides or ()), "plan", as_json)
+        _perform(lambda: grounding.plan(config, overrides=overrides or ()), terminal.plan, as_json)
     elif out is None:
         raise typer.BadParameter("give the folder to write.", param_hint="--out")
     else:
-        _perform(lambda: grounding.run_study(config, out=out, overrides=overrides or (), only=only), "study", as_json)
+        _perform(
+            lambda: grounding.run_study(config, out=out, overrides=overrides or (), only=only), terminal.study, as_json
+        )
 
 
 @app.command()
@@ -83,7 +88,7 @@ def train(
     as_json: Json = False,
 ) -> None:
     """Train and score one model."""
-    _perform(lambda: grounding.train(config, out=out, overrides=overrides or ()), "trained", as_json)
+    _perform(lambda: grounding.train(config, out=out, overrides=overrides or ()), terminal.trained, as_json)
 
 
 @app.command("eval")
@@ -93,7 +98,9 @@ def evaluate(
         list[str], Option(help="Tasks, groups or files. Add :answers_only or :random_labels for a control.")
     ],
     out: Out,
-    limit: Annotated[int | None, Option(help="Use only the first items of each task.", metavar="N")] = None,
+    limit: Annotated[
+        int | None, Option(help="Use this many items, drawn from the whole of each task.", metavar="N")
+    ] = None,
     shots: Annotated[int, Option(help="Worked examples before each question.", metavar="K")] = 0,
     seed: Annotated[int, Option(help="Draws the worked examples.")] = 0,
     device: Device = "auto",
@@ -105,7 +112,9 @@ def evaluate(
 ) -> None:
     """Score a language model on text-only tasks."""
     options: dict[str, Any] = {"limit": limit, "shots": shots, "seed": seed, "device": device, "plain": plain}
-    _perform(lambda: grounding.evaluate(model, task, out=out, readouts=readout or (), **options), "evaluated", as_json)
+    _perform(
+        lambda: grounding.evaluate(model, task, out=out, readouts=readout or (), **options), terminal.evaluated, as_json
+    )
 
 
 @app.command()
@@ -117,13 +126,13 @@ def compare(
     as_json: Json = False,
 ) -> None:
     """Give the verdict from stored scores."""
-    _perform(lambda: grounding.compare(arm, control, primary=primary, margin=margin), "compared", as_json)
+    _perform(lambda: grounding.compare(arm, control, primary=primary, margin=margin), terminal.compared, as_json)
 
 
 @app.command()
 def report(study: Annotated[Path, Argument(help="A study's folder.")], as_json: Json = False) -> None:
     """Rebuild a study's report from its stored scores."""
-    _perform(lambda: grounding.report(study), "study", as_json)
+    _perform(lambda: grounding.report(study), terminal.study, as_json)
 
 
 @app.command()
@@ -139,20 +148,20 @@ def ablate(
 ) -> None:
     """Switch off heads or layers, or put back the control's embeddings, and draw where the gain lives."""
     options: dict[str, Any] = {"task": task, "arm": arm, "control": control, "device": device}
-    _perform(lambda: grounding.ablate(study, out=out, parts=part or (), **options), "ablated", as_json)
+    _perform(lambda: grounding.ablate(study, out=out, parts=part or (), **options), terminal.ablated, as_json)
 
 
 @app.command()
 def pack(
-    source: Annotated[str, Argument(help="A folder of images, or a file of captions or labels.")],
+    source: Annotated[str, Argument(help="A folder of images, a file of captions or labels, or hf:// Parquet.")],
     out: Out,
     images: Annotated[Path | None, Option(help="The images' folder, if not beside the source.")] = None,
     only: Annotated[Path | None, Option(help="A file that lists the images to take, one a line.")] = None,
-    split: Annotated[str | None, Option(help="The split to take, where the source names splits.")] = None,
+    split: SplitName = None,
     size: Annotated[int | None, Option(help="Shrink each image's shorter side to this.", metavar="PX")] = None,
     image_column: str | None = None,
-    caption_column: str | None = None,
-    label_column: str | None = None,
+    caption_column: Annotated[str | None, Option(help="The captions' column, or their files' suffix.")] = None,
+    label_column: LabelColumn = None,
     template: Annotated[list[str] | None, Option(help="Makes a caption from a label: 'a photo of the {}'.")] = None,
     as_json: Json = False,
 ) -> None:
@@ -165,12 +174,13 @@ def pack(
         "templates": template or (),
     }
     options |= {"image_column": image_column, "caption_column": caption_column, "label_column": label_column}
-    _perform(lambda: grounding.pack(source, out, **options), "packed", as_json)
+    _perform(lambda: grounding.pack(source, out, **options), terminal.packed, as_json)
 
 
 @app.command()
 def check(
     shards: ShardPatterns,
+    split: SplitName = None,
     caption_field: CaptionField = None,
     tokenizer: Annotated[str | None, Option(help="The model whose tokens to count. Default: count words.")] = None,
     max_tokens: Annotated[int, Option(help="The length at which captions will be cut.")] = 64,
@@ -178,9 +188,10 @@ def check(
     sheet: Annotated[Path | None, Option(help="Where to save the contact sheet. Default: the cache.")] = None,
     as_json: Json = False,
 ) -> None:
-    """Audit shards. Exits with 1 if there are problems."""
+    """Audit shards or unpacked data. Exits with 1 if there are problems."""
     options: dict[str, Any] = {"caption_field": caption_field, "tokenizer": tokenizer, "max_tokens": max_tokens}
-    if _perform(lambda: grounding.check(shards, size=size, sheet=sheet, **options), "checked", as_json)["problems"]:
+    options |= {"split": split, "size": size, "sheet": sheet}
+    if _perform(lambda: grounding.check(shards, **options), terminal.checked, as_json)["problems"]:
         raise typer.Exit(1)
 
 
@@ -188,6 +199,7 @@ def check(
 def retrieval(
     model: SeeingModel,
     shards: ShardPatterns,
+    split: SplitName = None,
     caption_field: CaptionField = None,
     device: Device = "auto",
     precision: Precision = "auto",
@@ -195,7 +207,7 @@ def retrieval(
 ) -> None:
     """Measure Recall@1, 5 and 10 and the median rank, in both directions."""
     options: dict[str, Any] = {"caption_field": caption_field, "device": device, "precision": precision}
-    _perform(lambda: grounding.retrieval(model, shards, **options), "recall", as_json)
+    _perform(lambda: grounding.retrieval(model, shards, split=split, **options), terminal.recall, as_json)
 
 
 @app.command()
@@ -208,7 +220,9 @@ def index(
     as_json: Json = False,
 ) -> None:
     """Embed images for search. Run again, it adds what is new."""
-    _perform(lambda: grounding.index(model, images, out=out, device=device, precision=precision), "indexed", as_json)
+    _perform(
+        lambda: grounding.index(model, images, out=out, device=device, precision=precision), terminal.indexed, as_json
+    )
 
 
 @app.command()
@@ -225,7 +239,7 @@ def search(
 ) -> None:
     """Find the indexed images nearest to a text or an image."""
     options: dict[str, Any] = {"top": top, "html": html, "model": model, "device": device, "precision": precision}
-    _perform(lambda: grounding.search(index, text, image=image, **options), "searched", as_json)
+    _perform(lambda: grounding.search(index, text, image=image, **options), terminal.searched, as_json)
 
 
 @app.command()
@@ -234,8 +248,9 @@ def classify(
     images: Annotated[list[str] | None, Argument(help="Images, folders, shards or patterns.")] = None,
     names: Annotated[list[str] | None, Option("--class", help="Two or more classes.", metavar="NAME")] = None,
     classes: Annotated[Path | None, Option(help="A file with a class on each line.")] = None,
-    labels: Annotated[Path | None, Option(help="A table of images and labels, or a folder for each class.")] = None,
-    split: Annotated[str | None, Option(help="The split to take, where the labels name splits.")] = None,
+    labels: Annotated[str | None, Option(help="A table of labels, a folder for each class, or shards.")] = None,
+    split: SplitName = None,
+    label_column: LabelColumn = None,
     template: Annotated[list[str] | None, Option(help="Prompts to average, such as 'a photo of a {}.'")] = None,
     device: Device = "auto",
     precision: Precision = "auto",
@@ -245,8 +260,10 @@ def classify(
     if names and classes:
         raise typer.BadParameter("give either --class or --classes.")
     options: dict[str, Any] = {"labels": labels, "split": split, "templates": template or ()}
-    options |= {"device": device, "precision": precision}
-    _perform(lambda: grounding.classify(model, images or (), classes or names or (), **options), "classified", as_json)
+    options |= {"label_column": label_column, "device": device, "precision": precision}
+    _perform(
+        lambda: grounding.classify(model, images or (), classes or names or (), **options), terminal.classified, as_json
+    )
 
 
 @app.command()
@@ -265,13 +282,13 @@ def caption(
     """Write a caption for each image."""
     options: dict[str, Any] = {"beams": beams, "temperature": temperature, "top_p": top_p, "max_tokens": max_tokens}
     options |= {"seed": seed, "device": device, "precision": precision}
-    _perform(lambda: grounding.caption(run, images, **options), "captioned", as_json)
+    _perform(lambda: grounding.caption(run, images, **options), terminal.captioned, as_json)
 
 
 @app.command()
 def export(run: Annotated[Path, Argument(help="A run folder.")], out: Out, as_json: Json = False) -> None:
     """Save a run's text tower as a plain transformers folder."""
-    _perform(lambda: grounding.export(run, out), "exported", as_json)
+    _perform(lambda: grounding.export(run, out), terminal.exported, as_json)
 
 
 @app.command()
@@ -285,13 +302,13 @@ def ask(
     """See each model's or arm's probabilities for your own question."""
     text = typer.prompt("Question", err=True) if question is None else question
     choices = choice or [part.strip() for part in typer.prompt("Choices, with | between them", err=True).split("|")]
-    _perform(lambda: grounding.ask(models, text, choices, device=device), "answers", as_json)
+    _perform(lambda: grounding.ask(models, text, choices, device=device), terminal.answers, as_json)
 
 
 @app.command()
 def tasks(as_json: Json = False) -> None:
     """List the built-in tasks."""
-    _perform(lambda: {"tasks": grounding.list_tasks()}, "task_list", as_json)
+    _perform(lambda: {"tasks": grounding.list_tasks()}, terminal.task_list, as_json)
 
 
 @app.command("config")
@@ -299,7 +316,7 @@ def shipped_config(
     name: Annotated[str | None, Argument(help="Without one, they are listed.")] = None, as_json: Json = False
 ) -> None:
     """Print a shipped config, to save and edit."""
-    _perform(lambda: grounding.shipped_config(name), "config", as_json)
+    _perform(lambda: grounding.shipped_config(name), terminal.config, as_json)
 
 
 def _repeat_list_options(arguments: list[str]) -> list[str]:

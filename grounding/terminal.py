@@ -1,33 +1,44 @@
-"""How each command's result looks in a terminal."""
+"""How each command's result looks in a terminal. Slow imports wait until a view needs them."""
 
 import sys
-from typing import Any
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
 
-import rich.box
-import rich.console
-import rich.table
-
-from grounding.reporting import wording
-from grounding.reporting.wording import Table, level
+if TYPE_CHECKING:
+    from grounding.reporting.wording import Table
 
 Result = dict[str, Any]
 _SHOWN_PROBLEMS = 20
 _READOUTS = ("acc_similarity", "acc_imagination")
 
 
-def _show(table: Table) -> None:
+def _percent(share: float | None) -> str:
+    return "" if share is None else f"{100 * share:.1f}"
+
+
+def _show(table: "Table") -> None:
+    _draw(table.title, table.header, table.rows, table.text_columns)
+
+
+def _draw(title: str, header: Sequence[str], rows: Sequence[Sequence[str]], text_columns: int = 1) -> None:
+    import rich.box
+    import rich.console
+    import rich.table
+
     drawn = rich.table.Table(box=rich.box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True, show_edge=False)
-    for number, name in enumerate(table.header):
-        drawn.add_column(name, justify="left" if number < table.text_columns else "right", overflow="fold")
-    for row in table.rows:
+    for number, name in enumerate(header):
+        drawn.add_column(name, justify="left" if number < text_columns else "right", overflow="fold")
+    for row in rows:
         drawn.add_row(*row)
-    print(f"\n{table.title}")
+    print(f"\n{title}")
     # Markup is off because cells hold users' text.
     width = None if sys.stdout.isatty() else 200
     rich.console.Console(markup=False, emoji=False, highlight=False, width=width).print(drawn)
 
 
 def study(report: Result) -> None:
+    from grounding.reporting import wording
+
     if "pending" in report:
         print(f"Done. The report comes when these runs have finished too: {', '.join(report['pending'])}")
         return
@@ -52,12 +63,16 @@ def study(report: Result) -> None:
 
 
 def compared(result: Result) -> None:
+    from grounding.reporting import wording
+
     _show(wording.scores_table(result))
     _show(wording.contrasts_table(result))
     print("", *result["notes"], sep="\n")
 
 
 def ablated(result: Result) -> None:
+    from grounding.reporting import wording
+
     _show(wording.ablation_table(result))
     print("", *result["notes"], f"Figure: {result['figure']}", sep="\n")
 
@@ -77,10 +92,12 @@ def evaluated(result: Result) -> None:
         for group, value in task.get("groups", {}).items():
             cells = [f"{100 * value:.2f}" if key == "acc" and key in task else "" for key in columns]
             rows.append([f"  {group}", "", *cells, "" if "acc" in task else f"spearman {value:.4g}"])
-    _show(Table("Scores (%)", ["task", "items", *columns, ""], rows))
+    _draw("Scores (%)", ["task", "items", *columns, ""], rows)
 
 
 def trained(result: Result) -> None:
+    from grounding.reporting import wording
+
     evaluated(result)
     if "caption_loss" in result:
         _show(wording.held_out_table({"held_out": {"this run": result}}))
@@ -89,12 +106,12 @@ def trained(result: Result) -> None:
 
 def plan(result: Result) -> None:
     rows = [[run["arm"], str(run["runs"]), f"{run['seconds_each'] / 60:.1f}"] for run in result["arms"]]
-    _show(Table("Runs", ["arm", "runs", "minutes each"], rows))
+    _draw("Runs", ["arm", "runs", "minutes each"], rows)
     rows = [
-        [task["task"], f"{task['items']:,}", f"{task['clusters']:,}", level(task["detectable"])]
+        [task["task"], f"{task['items']:,}", f"{task['clusters']:,}", _percent(task["detectable"])]
         for task in result["tasks"]
     ]
-    _show(Table("Power", ["task", "items", "clusters", "smallest detectable (points)"], rows))
+    _draw("Power", ["task", "items", "clusters", "smallest detectable (points)"], rows)
     print(f"\n{len(result['runs'])} runs on {result['device']}, about {result['samples']:,} training samples.")
     print(f"Estimated time: {result['seconds'] / 60:.0f} minutes, less any download.")
     study_size, cache_size = (result[f"{place}_bytes"] / 1e9 for place in ("study", "cache"))
@@ -103,6 +120,7 @@ def plan(result: Result) -> None:
 
 
 def packed(result: Result) -> None:
+    print(*result["plan"], sep="\n")
     print(f"Packed {result['samples']:,} images with {result['captions']:,} captions into {result['out']}.")
     for reason, count in {"not selected": result["not_selected"], **result["reasons"]}.items():
         if count:
@@ -112,9 +130,10 @@ def packed(result: Result) -> None:
 
 
 def checked(result: Result) -> None:
+    print(*result["plan"], sep="\n")
     print(f"Shards: {result['shards']:,}. Usable samples: {result['samples']:,}. Captions: {result['captions']:,}.")
     if lengths := result["caption_lengths"]:
-        least = "at least " * (lengths["unit"] == "words")
+        least = "at least " if lengths["unit"] == "words" else ""
         print(f"Caption length in {lengths['unit']}: median {lengths['median']}, longest {lengths['longest']}.")
         print(f"Captions that would be cut at {lengths['max_tokens']} tokens: {least}{lengths['truncated']:,}.")
         print(f"Repeated images: {result['repeated_images']:,}. Repeated captions: {result['repeated_captions']:,}.")
@@ -131,12 +150,12 @@ def recall(result: Result) -> None:
         recalls = [_share(result[way][rank], bounds) for rank, bounds in intervals.items()]
         rows.append([way.replace("_", " "), *recalls, f"{result[way]['median_rank']:g}"])
     title = f"Recall (%, 95% interval) among {result['images']:,} images and {result['captions']:,} captions"
-    _show(Table(title, ["", "@1", "@5", "@10", "median rank"], rows))
+    _draw(title, ["", "@1", "@5", "@10", "median rank"], rows)
     print(f"\n{result['ties']} Computed in {result['precision']}.")
 
 
 def _share(value: float, bounds: list[float]) -> str:
-    return f"{level(value)} [{', '.join(map(level, bounds))}]"
+    return f"{_percent(value)} [{', '.join(map(_percent, bounds))}]"
 
 
 def _place(row: Result) -> str:
@@ -168,10 +187,11 @@ def classified(result: Result) -> None:
         print(f"{_place(row)}\t{row['class']}\t{row['probabilities'][row['class']]:.3f}")
     _skipped(result)
     if "accuracy" in result:
+        print(*result["plan"], sep="\n", file=sys.stderr)
         print(
             f"\nAccuracy (%) on {len(result['images']):,} images of {len(result['classes']):,} classes: "
-            f"{_share(result['accuracy'], result['interval'])}; top 5 {level(result['top5'])}; mean per class "
-            f"{level(result['mean_per_class'])}; best constant answer {level(result['constant'])}. "
+            f"{_share(result['accuracy'], result['interval'])}; top 5 {_percent(result['top5'])}; mean per class "
+            f"{_percent(result['mean_per_class'])}; best constant answer {_percent(result['constant'])}. "
             f"Skipped: {len(result['skipped']):,}."
         )
 
@@ -188,8 +208,10 @@ def exported(result: Result) -> None:
 
 def answers(result: Result) -> None:
     columns = result["probabilities"]
-    rows = [[choice, *(level(column[n]) for column in columns.values())] for n, choice in enumerate(result["choices"])]
-    _show(Table(f"{result['question']} ... (% among the choices)", ["choice", *columns], rows))
+    rows = [
+        [choice, *(_percent(column[n]) for column in columns.values())] for n, choice in enumerate(result["choices"])
+    ]
+    _draw(f"{result['question']} ... (% among the choices)", ["choice", *columns], rows)
 
 
 def task_list(result: Result) -> None:
@@ -204,11 +226,11 @@ def task_list(result: Result) -> None:
         ]
         for task in result["tasks"]
     ]
-    _show(Table("Tasks", ["name", "groups", "source", "license", "citation", "items"], rows, 5))
+    _draw("Tasks", ["name", "groups", "source", "license", "citation", "items"], rows, 5)
 
 
 def config(result: Result) -> None:
     if "yaml" in result:
         print(result["yaml"], end="")
     else:
-        _show(Table("Shipped configs", ["name", "study"], [list(entry) for entry in result["configs"].items()], 2))
+        _draw("Shipped configs", ["name", "study"], [list(entry) for entry in result["configs"].items()], 2)

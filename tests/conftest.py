@@ -6,7 +6,9 @@ import threading
 from collections import Counter
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
+from urllib.parse import unquote
 
+import fsspec
 import pytest
 from hypothesis import settings
 
@@ -90,9 +92,16 @@ class _Handler(BaseHTTPRequestHandler):
             return  # The client only wanted the headers.
 
     def _answer_as_the_hub(self, name):
+        root, inside = self.server.folder, unquote(name.partition("/tree/main")[2]).strip("/")
+        if not (root / inside).is_dir():
+            self.send_response(404)
+            self.send_header("X-Error-Code", "EntryNotFound")
+            return self.end_headers()
+        paths = (root / inside).glob("**/*" if "recursive=true" in self.path.lower() else "*")
+        kinds = {path: "file" if path.is_file() else "directory" for path in paths}
         files = [
-            {"type": "file", "path": p.name, "size": p.stat().st_size, "oid": p.name}
-            for p in self.server.folder.iterdir()
+            {"type": kind, "path": path.relative_to(root).as_posix(), "size": path.stat().st_size, "oid": path.name}
+            for path, kind in kinds.items()
         ]
         self.send_response(200)
         self.end_headers()
@@ -115,3 +124,14 @@ def server(tmp_path, fresh_cache):
     yield http
     http.shutdown()
     http.server_close()
+
+
+@pytest.fixture
+def hub(server, monkeypatch):
+    """The server, standing in for the hub at every `hf://` address."""
+    monkeypatch.setitem(fsspec.config.conf, "hf", {"endpoint": server.url, "token": False})
+    monkeypatch.setattr("huggingface_hub.constants.ENDPOINT", server.url)  # Some releases ignore fsspec's settings.
+    address = server.url + "/{repo_id}/resolve/{revision}/{filename}"
+    monkeypatch.setattr("huggingface_hub.constants.HUGGINGFACE_CO_URL_TEMPLATE", address)
+    monkeypatch.setattr("grounding_datasets.shards.core_count", lambda: 1)  # Other processes would ask the real hub.
+    return server

@@ -58,7 +58,7 @@ def test_exif_orientation_is_applied_in_training_and_by_pack(tmp_path, format):
     data = encoded(upright.rotate(90, expand=True), format, exif=exif)
     (tmp_path / "cat").mkdir()
     (tmp_path / f"cat/a.{format}").write_bytes(data)
-    grounding.pack(tmp_path, tmp_path / "out")
+    grounding.pack(tmp_path, tmp_path / "out", label_column="folder")
     import webdataset
 
     (sample,) = webdataset.WebDataset([str(tmp_path / "out/shard-000000.tar")], shardshuffle=False)

@@ -57,17 +57,12 @@ def test_fsspec_stores(tmp_path, fresh_cache):
 
 
 @pytest.mark.parametrize("name", ["cc3m", "cc3m-laptop"])
-def test_cc3m_configs_run_against_a_stand_in(server, tmp_path, name, monkeypatch):
+def test_cc3m_configs_run_against_a_stand_in(hub, tmp_path, name):
     """The shipped addresses, on shards of the same names and layout. Towers and steps are cut down."""
-    monkeypatch.setitem(fsspec.config.conf, "hf", {"endpoint": server.url, "token": False})
-    monkeypatch.setattr("huggingface_hub.constants.ENDPOINT", server.url)  # Some releases ignore fsspec's settings.
-    address = server.url + "/{repo_id}/resolve/{revision}/{filename}"
-    monkeypatch.setattr("huggingface_hub.constants.HUGGINGFACE_CO_URL_TEMPLATE", address)
-    monkeypatch.setattr("grounding_datasets.shards.core_count", lambda: 1)  # Other processes would ask the real hub.
     overrides = {"seeds": [0], "train.steps": 2, "train.batch_size": 4, "device": "cpu"}
     for number in range(576 + 16):
         file = f"cc3m-train-{number:04d}.tar" if number < 576 else f"cc3m-validation-{number - 576:04d}.tar"
-        write_tar(server.folder / file, [*pairs([number]), (f"{number}.json", '{"status": "success"}')])
+        write_tar(hub.folder / file, [*pairs([number]), (f"{number}.json", '{"status": "success"}')])
     task = write_rows(
         tmp_path / "task.jsonl", [{"context": f"{n}", "choices": ["a", "b"], "label": 0} for n in range(4)]
     )

@@ -10,7 +10,7 @@ import numpy as np
 from PIL import Image, ImageDraw
 
 from grounding_datasets.common.errors import UsageError
-from grounding_datasets.common.files import StrPath, as_strings, atomic, cache_dir, digest
+from grounding_datasets.common.files import StrPath, atomic, cache_dir, digest
 from grounding_datasets.common.progress import chunks
 from grounding_datasets.images import thumbnail
 from grounding_datasets.shard_index import Problem
@@ -21,18 +21,19 @@ TokenCounter = Callable[[list[str]], list[int]]
 
 
 def audit_shards(
-    patterns: Sequence[StrPath] | StrPath,
+    patterns: Sequence[str],
     caption_field: str | None,
     count_tokens: TokenCounter | None,
     max_tokens: int,
     size: int,
     sheet: StrPath | None,
 ) -> dict[str, Any]:
+    """Counts, caption lengths and every fault of the shards. Saves the contact sheet."""
     if not 1 <= size <= 4096 or max_tokens < 3:
         raise UsageError("The size must be from 1 to 4,096 pixels, and the most tokens at least 3.")
     if sheet and Path(sheet).exists():
         raise UsageError(f"{sheet} exists, and nothing is ever overwritten. Name a new .png file.")
-    shards, problems = survey(as_strings(patterns), caption_field)
+    shards, problems = survey(patterns, caption_field)
     for shard in shards.shards:
         if not len(shard):
             problems.append(Problem("no_pairs", shard.file.name, None, Shards([shard]).why_empty()))

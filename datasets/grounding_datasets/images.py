@@ -1,27 +1,43 @@
 """Image bytes to the RGB pixels that a viewer would show."""
 
 import io
+import struct
 import threading
 import warnings
+import zlib
+from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageCms, ImageOps, ImageStat
+import pillow_heif
+from PIL import Image, ImageCms, ImageFile, ImageStat, PngImagePlugin
 
 from grounding_datasets.common.errors import GroundingError, reason
 
 MAX_PIXELS = 80_000_000
 MAX_IMAGE_BYTES = 64 * 2**20
 # In order of preference when a sample has several. Formats that run other programs, such as EPS, are left out.
-SUFFIXES = ("jpg", "jpeg", "jfif", "png", "webp", "avif", "gif", "bmp", "tif", "tiff", "ppm", "pgm")
-_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM", "AVIF")
+SUFFIXES = ("jpg", "jpeg", "jfif", "png", "webp", "avif", "gif", "bmp", "tif", "tiff", "ppm", "pgm", "heic", "heif")
+_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM", "AVIF", "HEIF")
 _ORIENTATION_TAG = 0x0112
+_TURNS = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+_PNG_START = b"\x89PNG\r\n\x1a\n"
+_PNG_METADATA = (b"tEXt", b"zTXt", b"iTXt", b"iCCP", b"eXIf", b"tIME", b"pHYs")
 _CALLERS_IMAGE = threading.Lock()  # It may be in a list twice, and two threads cannot load it at once.
 Encoded = bytes | Image.Image  # a file's content, or an image that the caller has opened
 
 # Such images are past MAX_PIXELS too, and are reported by name.
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
+pillow_heif.register_heif_opener()
 
 
 class BadImage(GroundingError):
@@ -39,10 +55,33 @@ def read_file(path: Path) -> bytes:
         raise BadImage(error.strerror) from error
 
 
+def without_bad_metadata(data: bytes) -> bytes:
+    """A PNG without the damaged or oversized notes for which Pillow would refuse it. Anything else is unchanged."""
+    if not data.startswith(_PNG_START):
+        return data
+    pieces, start, position = [], 0, len(_PNG_START)
+    while position + 12 <= len(data):
+        length, kind = struct.unpack_from(">I4s", data, position)
+        end = position + length + 12
+        if kind in _PNG_METADATA and not _is_readable_chunk(data[position:end]):
+            pieces.append(data[start:position])
+            start = end
+        position = len(data) if kind == b"IEND" else end
+    return b"".join([*pieces, data[start:]]) if pieces else data
+
+
+def _is_readable_chunk(chunk: bytes) -> bool:
+    with suppress(Exception):
+        stream = PngImagePlugin.PngStream(io.BytesIO(chunk))
+        stream.call(*stream.read())
+        return zlib.crc32(chunk[4:-4]) == int.from_bytes(chunk[-4:])
+    return False
+
+
 def open_header(data: bytes) -> Image.Image:
     too_large = f"more than {MAX_PIXELS // 10**6} megapixels"
     try:
-        image = Image.open(io.BytesIO(data), formats=_FORMATS)
+        image = Image.open(io.BytesIO(without_bad_metadata(data)), formats=_FORMATS)
     except Image.DecompressionBombError as error:
         raise BadImage(too_large) from error
     except Exception as error:  # Pillow's parsers raise many kinds on damaged input.
@@ -59,12 +98,23 @@ def is_plain(header: Image.Image) -> bool:
         and header.mode in ("RGB", "L")
         and not header.has_transparency_data
         and _to_srgb(header.info.get("icc_profile"), header.mode) is None
-        and header.getexif().get(_ORIENTATION_TAG, 1) == 1
+        and _orientation(header) == 1
     )
 
 
+def _orientation(image: Image.Image) -> int | None:
+    """None if the EXIF data cannot be read. Viewers then show the pixels as they are."""
+    try:
+        return int(image.getexif().get(_ORIENTATION_TAG, 1))
+    except Exception:
+        return None
+
+
 def decode(data: Encoded, at_least: int | None = None) -> Image.Image:
-    """Upright sRGB. With `at_least`, a JPEG is decoded at the smallest scale whose sides are that long."""
+    """Upright sRGB with no metadata.
+
+    With `at_least`, a JPEG is decoded at the smallest scale whose sides are that long.
+    """
     image = open_header(data) if isinstance(data, bytes) else data
     try:
         if image is data:
@@ -73,8 +123,12 @@ def decode(data: Encoded, at_least: int | None = None) -> Image.Image:
         elif at_least:
             image.draft(None, (at_least, at_least))
         image.load()
-        ImageOps.exif_transpose(image, in_place=True)
-        return _to_rgb(image)
+        turn = _TURNS.get(_orientation(image) or 1)
+        image = _to_rgb(image if turn is None else image.transpose(turn))
+        if isinstance(image, ImageFile.ImageFile):
+            image = image.copy()  # A file's reader holds on to its metadata.
+        image.info = {}  # Pillow would write a photo's comment into every thumbnail of it.
+        return image
     except Exception as error:
         raise BadImage(f"cannot be decoded ({reason(error)})") from error
 
@@ -89,6 +143,27 @@ def central_square(data: Encoded, at_least: int) -> Image.Image:
 
 def thumbnail(data: bytes, size: int) -> Image.Image:
     return central_square(data, size).resize((size, size), Image.Resampling.BICUBIC)
+
+
+def portable(data: bytes, size: int | None) -> tuple[bytes, str]:
+    """The file as it is, if any tool would read it correctly and it is small enough; otherwise a new one."""
+    data = without_bad_metadata(data)
+    header = open_header(data)
+    shrink = size is not None and min(header.size) > size
+    if not shrink and len(data) <= MAX_IMAGE_BYTES:
+        decode(data, at_least=1)
+        if is_plain(header):
+            return data, {"JPEG": "jpg", "PNG": "png", "WEBP": "webp"}[header.format or ""]
+    image = decode(data, size)
+    if size and min(image.size) > size:
+        scale = size / min(image.size)
+        image = image.resize((round(image.width * scale), round(image.height * scale)), Image.Resampling.BICUBIC)
+    encoded = io.BytesIO()
+    try:
+        image.save(encoded, "JPEG", quality=95, subsampling=0)  # Full-resolution color.
+    except (OSError, ValueError) as error:
+        raise BadImage(f"cannot be stored as JPEG ({error})") from error
+    return encoded.getvalue(), "jpg"
 
 
 def _to_rgb(image: Image.Image) -> Image.Image:

@@ -14,16 +14,14 @@ from grounding_datasets import images
 from grounding_datasets.common.errors import GroundingError
 from grounding_datasets.common.files import StrPath
 from grounding_datasets.common.progress import bar, chunks, core_count
-from grounding_datasets.importers import files_under, is_image_name
-from grounding_datasets.locations import expand, is_shard_name, shards_in
+from grounding_datasets.listing import list_folder
+from grounding_datasets.locations import expand, is_shard_name
 from grounding_datasets.remote import is_remote
 from grounding_datasets.shard_index import NO_CAPTIONS
 from grounding_datasets.shards import Shard, open_shards
 
 T = TypeVar("T")
 Unreadable = dict[str, str | None]  # path, key, reason
-# Photos in these formats cannot be read, and must not go missing unmentioned.
-_OTHER_PHOTO_SUFFIXES = (".heic", ".heif", ".jxl", ".dng", ".cr2", ".cr3", ".nef", ".arw", ".raf", ".orf", ".rw2")
 
 
 @dataclass(frozen=True, slots=True)
@@ -64,6 +62,7 @@ class Found:
     photos: list[Photo]
     skipped: list[Unreadable]
     searched: list[str]  # the folders and shards that were listed whole
+    unreachable: list[str] = field(default_factory=list)  # closed folders and broken links inside those
 
 
 def find_photos(sources: Iterable[str]) -> Found:
@@ -72,16 +71,16 @@ def find_photos(sources: Iterable[str]) -> Found:
     for name in (name for source in sources for name in expand(source)):
         if os.path.isdir(name):
             folder = os.path.abspath(name)
-            files = [
-                f for f in files_under(Path(folder)) if is_image_name(f) or f.lower().endswith(_OTHER_PHOTO_SUFFIXES)
-            ]
-            # Beside many photos, a tar is someone's archive. Beside shards, an image is their contact sheet.
-            if len(shards_in(Path(folder))) >= max(1, len(files)):
-                patterns.append(folder)
-            elif files:
-                found.photos += [Photo(os.path.join(folder, file)) for file in files]
+            listing = list_folder(Path(folder))
+            if inside := listing.shards():
+                patterns += inside
+            elif listing.photos or listing.unreadable:
+                found.photos += [Photo(os.path.join(folder, file)) for file in listing.photos]
             else:
                 raise GroundingError(f"{name} holds no images and no shards. Check the path.")
+            for place, why in listing.unreadable.items():
+                found.skipped.append({"path": os.path.join(folder, place), "key": None, "reason": why})
+                found.unreachable.append(os.path.join(folder, place))
             found.searched.append(folder)
         elif is_remote(name) or is_shard_name(name):
             patterns.append(name if is_remote(name) else os.path.abspath(name))
@@ -126,7 +125,7 @@ def read_in_batches(
     listed, waiting = list(photos), list[tuple[Photo, Future[T]]]()
     with ThreadPoolExecutor(core_count()) as pool, bar("Reading images", total=len(listed), unit=" images") as progress:
         for batch in chunks(listed, size):
-            started = [(photo, pool.submit(lambda own: convert(own.read()), photo)) for photo in batch]
+            started = [(photo, pool.submit(lambda photo: convert(photo.read()), photo)) for photo in batch]
             yield from settled(waiting)
             waiting = started
         yield from settled(waiting)

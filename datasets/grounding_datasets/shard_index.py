@@ -8,6 +8,7 @@ import hashlib
 import json
 import tarfile
 from collections import Counter, defaultdict
+from collections.abc import Container
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import IO, Any
@@ -15,15 +16,16 @@ from typing import IO, Any
 import pyarrow as pa
 
 from grounding_datasets import images
-from grounding_datasets.captions import BadCaption, clean_captions
+from grounding_datasets.captions import TEXT_SUFFIXES, BadCaption, clean_captions, sidecar_captions
+from grounding_datasets.common.cache import ensure_cached
 from grounding_datasets.common.errors import reason
-from grounding_datasets.common.files import atomic, cache_dir, digest, is_litter
+from grounding_datasets.common.files import cache_dir, digest, is_litter
 from grounding_datasets.locations import DamagedShard, ShardFile
 
-INDEX_VERSION = 1
+INDEX_VERSION = 2
 MAX_TEXT_MEMBER_BYTES = 2**20
 NO_CAPTIONS = "\0"  # as the caption field: every image is a sample, and no caption is read
-TEXT_SUFFIXES = ("txt", "text", "caption")
+CLASS_NUMBERS = "\0cls"  # as the caption field: the caption is what the .cls member holds
 SCHEMA = pa.schema(
     {
         "key": pa.string(),
@@ -60,7 +62,7 @@ def write_index(path: Path, rows: list[dict[str, Any]], notes: dict[str, Any]) -
         "images": digest([row["image_id"] for row in rows]),
     }
     schema = SCHEMA.with_metadata({"notes": json.dumps(notes)})
-    with atomic(path) as scratch, pa.ipc.new_file(str(scratch), schema) as writer:
+    with pa.ipc.new_file(str(path), schema) as writer:
         writer.write_batch(pa.RecordBatch.from_pylist(rows, schema))
 
 
@@ -72,16 +74,18 @@ def read_index(path: Path) -> tuple[pa.RecordBatch, dict[str, Any]]:
 
 def build_index(shard: ShardFile, caption_field: str | None) -> Problem | None:
     """Write the shard's index, or say why it is damaged."""
-    try:
+
+    def make(scratch: Path) -> None:
+        shard.copy_path.unlink(missing_ok=True)  # Without an index, damage to an earlier copy would not show.
         with shard.open() as file:
             rows, problems, suffixes = _scan(file, shard.name, caption_field)
+        write_index(scratch, rows, {"problems": [asdict(problem) for problem in problems], "suffixes": suffixes})
+
+    try:
+        ensure_cached(index_path(shard, caption_field), make)
     except (DamagedShard, tarfile.TarError) as error:
-        if shard.copied:  # A damaged copy must not stand in for the next download.
-            (cache_dir("shards") / f"{shard.version}.tar").unlink(missing_ok=True)
         message = f"The shard {shard.name} is damaged ({reason(error)}). Copy or download it again."
         return Problem("damaged", shard.name, None, message)
-    notes = {"problems": [asdict(problem) for problem in problems], "suffixes": suffixes}
-    write_index(index_path(shard, caption_field), rows, notes)
     return None
 
 
@@ -117,12 +121,20 @@ def _scan(
     for key, parts in samples.items():
         if not any(suffix in parts for suffix in (*images.SUFFIXES, *TEXT_SUFFIXES, "json")):
             continue
+        folder, slash, name = key.rpartition("/")
+        if not _is_pair(parts) and _is_pair(samples.get(folder + slash + name.partition(".")[0], {})):
+            continue  # As webdataset has it, `0.seg.png` is a field of the sample `0`.
         row, fault = _read_sample(file, parts, caption_field)
         if row:
             rows.append({"key": key, **row})
         else:
             problems.append(Problem(fault[0], shard, key, f"{shard}, sample {key}: {fault[1]}."))
     return rows, problems, Counter(suffix for parts in samples.values() for suffix in parts)
+
+
+def _is_pair(suffixes: Container[str]) -> bool:
+    kinds = images.SUFFIXES, (*TEXT_SUFFIXES, "json", "cls")
+    return all(any(suffix in suffixes for suffix in kind) for kind in kinds)
 
 
 def _read_sample(
@@ -147,10 +159,12 @@ def _read_sample(
             return None, ("orphan", "it has no image")
         captions = []
         if caption_field != NO_CAPTIONS:
-            text, record = (read(names, MAX_TEXT_MEMBER_BYTES, BadCaption) for names in (TEXT_SUFFIXES, ("json",)))
-            found = _find_captions(text and text[1], record and record[1], caption_field)
+            is_class = caption_field == CLASS_NUMBERS
+            suffixes = (("cls",), ()) if is_class else (TEXT_SUFFIXES, ("json",))
+            text, record = (read(names, MAX_TEXT_MEMBER_BYTES, BadCaption) for names in suffixes)
+            found = _find_captions(text and text[1], record and record[1], None if is_class else caption_field)
             if found is None:
-                return None, ("orphan", "it has no caption")
+                return None, ("orphan", "it has no .cls member" if is_class else "it has no caption")
             captions = clean_captions(found)
         offset, data = image
         images.decode(data, at_least=1)
@@ -167,12 +181,4 @@ def _find_captions(text: bytes | None, record: bytes | None, caption_field: str 
         lines = None if text is None or caption_field else text.decode("utf-8-sig")
     except (ValueError, RecursionError) as error:
         raise BadCaption(f"its text or JSON is not valid UTF-8 or cannot be parsed ({reason(error)})") from error
-    fields = fields if isinstance(fields, dict) else {}
-    if caption_field:
-        return fields.get(caption_field)
-    if fields.get("captions"):
-        return fields["captions"]
-    if lines is not None:
-        # One caption a line, unless the record shows that the lines are one caption, as img2dataset's does.
-        return lines if fields.get("caption") == lines else lines.split("\n")
-    return next((fields[name] for name in ("caption", "text", "txt") if name in fields), None)
+    return sidecar_captions(lines, fields, caption_field)

@@ -1,7 +1,9 @@
 """Writes samples as ordinary WebDataset shards. The same samples always give the same bytes."""
 
+import io
 import json
-from collections.abc import Iterable
+import tarfile
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
@@ -21,25 +23,34 @@ class Sample:
     source: str  # the image's name in the data that was packed
 
 
-def write_shards(samples: Iterable[Sample], out: Path) -> dict[str, int]:
-    """Returns each shard's name and number of samples. Nothing appears in `out` until every shard is whole."""
-    from webdataset import TarWriter  # It imports torch, which readers of shards need not wait for.
+def write_shards(samples: Iterable[Sample], out: Path, plan: Callable[[], list[str]] = list) -> dict[str, int]:
+    """Returns each shard's name and number of samples. Nothing appears in `out` until every shard is whole.
 
+    `plan` says how the samples were found. It is asked once they have all been read.
+    """
     counts: dict[str, int] = {}
     with atomic(out.resolve()) as scratch, ExitStack() as open_shard:
         scratch.mkdir()
-        writer, name, size = None, "", 0
+        tar, name, size = None, "", 0
         for number, sample in enumerate(samples):
-            if writer is None or counts[name] >= SAMPLES_PER_SHARD or size >= BYTES_PER_SHARD:
+            if tar is None or counts[name] >= SAMPLES_PER_SHARD or size >= BYTES_PER_SHARD:
                 open_shard.close()
                 name, size = f"shard-{len(counts):06d}.tar", 0
-                file = open_shard.enter_context((scratch / name).open("wb"))
-                writer, counts[name] = open_shard.enter_context(TarWriter(file, encoder=False, mtime=0)), 0
+                tar, counts[name] = open_shard.enter_context(tarfile.TarFile(scratch / name, "w")), 0
             # Other tools read the .txt as one caption, so it holds the first and the record holds all.
             record = json.dumps({"captions": sample.captions, "source": sample.source})
             parts = {sample.suffix: sample.image, "txt": sample.captions[0].encode(), "json": record.encode()}
-            size += writer.write({"__key__": f"{number:09d}", **parts})
+            for suffix, data in sorted(parts.items()):
+                tar.addfile(_member(f"{number:09d}.{suffix}", len(data)), io.BytesIO(data))
+                size += len(data)
             counts[name] += 1
         open_shard.close()
-        write_json(scratch / MANIFEST, {"format": MANIFEST_FORMAT, "shards": counts})
+        write_json(scratch / MANIFEST, {"format": MANIFEST_FORMAT, "shards": counts, "plan": plan()})
     return counts
+
+
+def _member(name: str, size: int) -> tarfile.TarInfo:
+    """The header that webdataset's own writer gives a member."""
+    member = tarfile.TarInfo(name)
+    member.size, member.mode, member.uname, member.gname = size, 0o444, "bigdata", "bigdata"
+    return member

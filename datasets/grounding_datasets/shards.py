@@ -3,11 +3,13 @@
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
 from grounding_datasets import shard_index
+from grounding_datasets.common.cache import ensure_cached, is_cached
 from grounding_datasets.common.errors import GroundingError
 from grounding_datasets.common.files import cache_dir, digest
 from grounding_datasets.common.progress import bar, core_count, in_processes
@@ -36,12 +38,14 @@ class Shard:
         return self._captions[row].as_py()
 
     def image(self, row: int) -> bytes:
-        with self.file.open() as file:
-            file.seek(self.table["offset"][row].as_py())
-            data = file.read(self.table["size"][row].as_py())
-        if shard_index.image_id(data) != self.image_ids[row]:
-            raise GroundingError(f"The shard {self.file.name} changed while in use. Restore it and run again.")
-        return data
+        for _ in range(2):
+            with self.file.open() as file:
+                file.seek(self.table["offset"][row].as_py())
+                data = file.read(self.table["size"][row].as_py())
+            if shard_index.image_id(data) == self.image_ids[row]:
+                return data
+            self.file.copy_path.unlink(missing_ok=True)  # The damage may be only in the cache's copy.
+        raise GroundingError(f"The shard {self.file.name} changed while in use. Restore it and run again.")
 
 
 @dataclass
@@ -60,7 +64,7 @@ class Shards:
 
     @property
     def digest(self) -> str:
-        """Depends on the images and captions alone, not on where they are kept."""
+        """Depends on the images and captions alone, not on where they are filtered."""
         return digest([shard.notes["content"] for shard in self.shards])
 
     @property
@@ -94,16 +98,18 @@ class Shards:
 
     def without_captions(self, unwanted: Callable[[str], bool], rule_name: str) -> "Shards":
         """A view without those captions, nor the samples that had no other. `rule_name` keys the cache."""
-        kept = []
+
+        def write(shard: Shard, scratch: Path) -> None:
+            rows = shard.table.to_pylist()
+            for row in rows:
+                row["captions"] = [caption for caption in row["captions"] if not unwanted(caption)]
+            shard_index.write_index(scratch, [row for row in rows if row["captions"]], shard.notes)
+
+        filtered = []
         for shard in self.shards:
             index = cache_dir("indexes") / f"{digest(shard.index.name, rule_name)}.arrow"
-            if not index.exists():
-                rows = shard.table.to_pylist()
-                for row in rows:
-                    row["captions"] = [caption for caption in row["captions"] if not unwanted(caption)]
-                shard_index.write_index(index, [row for row in rows if row["captions"]], shard.notes)
-            kept.append(Shard(shard.file, index))
-        return Shards(kept)
+            filtered.append(Shard(shard.file, ensure_cached(index, partial(write, shard))))
+        return Shards(filtered)
 
     def why_empty(self) -> str:
         suffixes = sum((Counter(shard.notes["suffixes"]) for shard in self.shards), Counter[str]())
@@ -117,7 +123,7 @@ class Shards:
 
 def _index(files: list[ShardFile], caption_field: str | None) -> Iterator[Problem | None]:
     """Index the shards that the cache does not know; yields each one's damage."""
-    new = [file for file in files if not shard_index.index_path(file, caption_field).exists()]
+    new = [file for file in files if not is_cached(shard_index.index_path(file, caption_field))]
     large = any(is_remote(file.location) for file in new) or (
         sum(Path(file.location).stat().st_size for file in new) > _BYTES_WORTH_A_PROCESS
     )
@@ -128,7 +134,7 @@ def _index(files: list[ShardFile], caption_field: str | None) -> Iterator[Proble
 
 def _load(files: list[ShardFile], caption_field: str | None) -> Shards:
     paths = [shard_index.index_path(file, caption_field) for file in files]
-    return Shards([Shard(file, path) for file, path in zip(files, paths, strict=True) if path.exists()])
+    return Shards([Shard(file, path) for file, path in zip(files, paths, strict=True) if is_cached(path)])
 
 
 def survey(patterns: Iterable[str], caption_field: str | None = None) -> tuple[Shards, list[Problem]]:

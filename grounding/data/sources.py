@@ -1,21 +1,20 @@
 """Opens the data that a config names, packing or rendering it into the cache where needed."""
 
-import os
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from grounding.config.schema import WORLD, Config
 from grounding.config.sections.data import Source
+from grounding_datasets.columns import Columns
 from grounding_datasets.common.errors import GroundingError
 from grounding_datasets.common.files import expand_variables
 from grounding_datasets.common.logs import log
-from grounding_datasets.importers import Columns
+from grounding_datasets.common.secrets import without_secrets
 from grounding_datasets.instructions import Instruction, read_instructions
-from grounding_datasets.locations import expand, is_shard_name, shards_in
-from grounding_datasets.packing import Packer
-from grounding_datasets.remote import is_remote
+from grounding_datasets.packing import REJECTED, Packer
 from grounding_datasets.shards import Shards, open_shards, refuse_if_too_many_bad
+from grounding_datasets.source_plan import Plan, plan_source
 from grounding_datasets.world import World
 
 
@@ -24,7 +23,7 @@ class Split:
     sources: list[Shards]
     weights: list[float]
     skipped: list[str]  # why each unusable sample or row was left out
-    plans: list[str] = field(default_factory=list)  # for each source that was packed, a few lines on how it was read
+    plans: list[str] = field(default_factory=list)  # a few lines on how each source was read
 
     @property
     def pooled(self) -> Shards:
@@ -40,51 +39,70 @@ def open_instructions(config: Config, unwanted: Callable[[str], bool] | None) ->
         return []
     name = config.instruct.data
     pairs = planted_world(config).instructions() if name == WORLD else read_instructions(Path(expand_variables(name)))
-    if kept := [pair for pair in pairs if not (unwanted and unwanted(" ".join(pair)))]:
-        return kept
-    left = " that data.drop_stating leaves" * bool(unwanted)
+    if allowed := [pair for pair in pairs if not (unwanted and unwanted(" ".join(pair)))]:
+        return allowed
+    left = " that data.drop_stating leaves" if unwanted else ""
     raise GroundingError(f"{name} has no instructions{left}. Add rows with an instruction and an answer.")
 
 
-def packer_for(source: Source) -> Packer | None:
-    """None if the source is shards already."""
-    path = expand_variables(source.path)
-    images, only = (Path(expand_variables(name)) if name else None for name in (source.images, source.only))
-    columns = Columns(source.image_column, source.caption_column, source.label_column, tuple(source.templates))
-    first = path if is_remote(path) else expand(path)[0]
-    if is_remote(first) or (shards_in(Path(first)) if os.path.isdir(first) else is_shard_name(first)):
-        if images or only or source.split or source.size or columns != Columns():
+def _columns(source: Source) -> Columns:
+    return Columns(source.image_column, source.caption_column, source.label_column, tuple(source.templates))
+
+
+def plan_for(source: Source) -> Plan:
+    """How a source will be read. Of shards, only those of its split remain."""
+    plan = plan_source(expand_variables(source.path), _columns(source), images_elsewhere=bool(source.images))
+    if plan.is_shards:
+        if source.images or source.only or source.size or _columns(source) != Columns():
             raise GroundingError(f"{source.path} is shards already, so pack's options would be ignored. Remove them.")
-        return None
-    return Packer(path, images, only, source.split, source.size, columns)
+        plan.choose(source.split)
+    return plan
+
+
+def _packer(source: Source, plan: Plan) -> Packer:
+    images, only = (Path(expand_variables(name)) if name else None for name in (source.images, source.only))
+    return Packer(plan, images, only, source.split, source.size, _columns(source))
+
+
+def packer_for(source: Source) -> Packer | None:
+    """What packs a source, or None if it is shards already."""
+    plan = plan_for(source)
+    return None if plan.is_shards else _packer(source, plan)
 
 
 def open_split(config: Config, name: str) -> Split:
-    limit = config.data.max_bad_share
-    skipped: list[str] = []
-    opened = []
+    """The shards of `data.train`, `data.validation` or `data.test`."""
+    limit, split = config.data.max_bad_share, Split([], [], [])
+    opened: list[tuple[Source, list[str]]] = []
     for source in getattr(config.data, name):
         if source.path == WORLD:
-            pattern = str(planted_world(config).shards(name))
-        elif packer := packer_for(source):
-            folder, packed, faults = packer.into_cache()
-            messages = [f"{row.where}: {row.reason}." for row in faults]
-            refuse_if_too_many_bad(len(faults), packed, limit, "".join(messages[:1]), f"{folder}/rejected.jsonl")
-            pattern = str(folder)
-            skipped += messages
+            opened.append((source, [str(planted_world(config).shards(name))]))
+        elif (plan := plan_for(source)).is_shards:
+            opened.append((source, plan.locations))
+            split.plans += plan.describe()
         else:
-            pattern = expand_variables(source.path)
-        opened.append((source, pattern))
+            packed = _packer(source, plan).into_cache()
+            messages = [without_secrets(f"{row.where}: {row.reason}.") for row in packed.faults]
+            listing = str(packed.folder / REJECTED)
+            refuse_if_too_many_bad(len(messages), packed.rows, limit, "".join(messages[:1]), listing)
+            opened.append((source, [str(packed.folder)]))
+            split.skipped += messages
+            split.plans += packed.plan
+    if split.plans:
+        log.info("data.%s: %s", name, "\n  ".join(split.plans))
 
     if any(source.weight for source, _ in opened):
-        sources = [open_shards([pattern], source.caption_field, limit) for source, pattern in opened]
-        split = Split(sources, [source.weight for source, _ in opened], skipped)
+        split.sources = [open_shards(locations, source.caption_field, limit) for source, locations in opened]
+        split.weights = [source.weight or 1.0 for source, _ in opened]
     else:
         # One pool, so that a list of files is the same data as the pattern that names them.
-        fields = dict.fromkeys(source.caption_field for source, _ in opened)
-        parts = [open_shards([p for source, p in opened if source.caption_field == f], f, limit) for f in fields]
-        split = Split([Shards.joined(parts)], [1.0], skipped)
-    skipped += [problem.message for problem in split.pooled.problems]
+        by_field: dict[str | None, list[str]] = {}
+        for source, locations in opened:
+            by_field.setdefault(source.caption_field, []).extend(locations)
+        parts = [open_shards(locations, caption_field, limit) for caption_field, locations in by_field.items()]
+        split.sources, split.weights = [Shards.joined(parts)], [1.0]
+    skipped = split.skipped
+    skipped += [without_secrets(problem.message) for problem in split.pooled.problems]
     if skipped:
         log.warning("data.%s: unusable and skipped in every arm: %d. The first: %s", name, len(skipped), skipped[0])
     return split

@@ -37,7 +37,7 @@ _PAGE = """<meta charset="utf-8">
 
 
 def require_gallery_path(path: Path, results: int) -> None:
-    """An earlier gallery is replaced, and nothing else."""
+    """Refuse a path that holds anything but an earlier gallery."""
     if results > MOST_RESULTS:
         raise UsageError(f"A gallery holds at most {MOST_RESULTS:,} images. Lower --top.")
     if path.exists():
@@ -52,7 +52,8 @@ def write_gallery(path: Path, found: dict[str, Any]) -> None:
         with suppress(GroundingError):
             in_shards |= {photo: photo for photo in find_photos([shard]).photos}
     photos = [Photo(result["path"], result["key"]) for result in found["results"]]
-    results = [own | {"jpeg": _thumbnail(in_shards.get(p, p))} for own, p in zip(found["results"], photos, strict=True)]
+    thumbnails = [_thumbnail(in_shards.get(photo, photo)) for photo in photos]
+    results = [result | {"jpeg": jpeg} for result, jpeg in zip(found["results"], thumbnails, strict=True)]
     page = jinja2.Template(_PAGE, autoescape=True).render(found | {"results": results})
     write_text(path, _MARK + page.encode(errors="replace").decode())
 
@@ -64,6 +65,5 @@ def _thumbnail(photo: Photo) -> str:
         return ""
     image.thumbnail((_SIDE, _SIDE))
     jpeg = io.BytesIO()
-    image.info.clear()  # A page gets passed on, and a photo's own notes should not go with it.
     image.save(jpeg, "JPEG", quality=85)
     return base64.b64encode(jpeg.getvalue()).decode()

@@ -9,7 +9,7 @@ import sqlite3
 from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
-from typing import Any
+from typing import TypedDict, cast
 
 import numpy as np
 
@@ -26,8 +26,15 @@ CREATE INDEX gone ON images (row) WHERE path IS NULL;
 """
 
 
+class IndexRecord(TypedDict):
+    format: int
+    model: str
+    weights: str  # their digest
+    width: int
+
+
 class IndexFolder:
-    def __init__(self, folder: Path, record: dict[str, Any], table: sqlite3.Connection) -> None:
+    def __init__(self, folder: Path, record: IndexRecord, table: sqlite3.Connection) -> None:
         self.folder, self.record, self._table = folder, record, table
         self.rows: int = table.execute("SELECT coalesce(max(row) + 1, 0) FROM images").fetchone()[0]
         self._row_bytes = 2 * record["width"]
@@ -68,15 +75,15 @@ class IndexFolder:
             self._table.executemany("UPDATE images SET path = NULL WHERE row = ?", ([row] for row in rows))
 
 
-def read_record(folder: Path) -> dict[str, Any]:
+def read_record(folder: Path) -> IndexRecord:
     if not (folder / RECORD).is_file() or not (folder / TABLE).is_file():
         raise GroundingError(f"{folder} is not an index. Make one with `grounding index`.")
-    return read_versioned(folder / RECORD, INDEX_FORMAT)
+    return cast(IndexRecord, read_versioned(folder / RECORD, INDEX_FORMAT))
 
 
-def create_index(folder: Path, record: dict[str, Any]) -> None:
+def create_index(folder: Path, model: str, weights: str, width: int) -> None:
     with atomic(folder.resolve()) as scratch:
-        write_json(scratch / RECORD, {"format": INDEX_FORMAT, **record})
+        write_json(scratch / RECORD, IndexRecord(format=INDEX_FORMAT, model=model, weights=weights, width=width))
         with closing(sqlite3.connect(scratch / TABLE)) as table:
             table.executescript(_SCHEMA)
 

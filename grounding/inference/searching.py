@@ -14,7 +14,7 @@ from grounding.inference.loading import ImageLike, Model, ModelLike, load
 from grounding.run_folder import sole_writer
 from grounding_datasets.common.errors import GroundingError, UsageError
 from grounding_datasets.common.files import StrPath, as_strings, require_unused
-from grounding_datasets.photos import find_photos, require_some
+from grounding_datasets.photos import Found, Photo, find_photos, require_some
 
 _ROUNDING = 2e-3  # A product in 16 bits is wrong by less than half of this.
 
@@ -31,19 +31,21 @@ def index(
     folder, found = Path(out), find_photos(as_strings(images))
     if not (folder / RECORD).exists():
         require_unused(folder)
+    else:
+        read_record(folder)  # Someone else's folder may have an index.json too.
     loaded = load(model, device=device, precision=precision)
     if not (folder / RECORD).exists():
-        create_index(
-            folder, {"model": loaded.name, "weights": loaded.digest, "width": loaded.encode_text("a").shape[1]}
-        )
+        create_index(folder, loaded.name, loaded.digest, loaded.encode_text("a").shape[1])
     with sole_writer(folder), open_index(folder) as stored:
         _require_same_model(stored, loaded)
         entries, stamps = stored.entries(), {photo: photo.stamp() for photo in found.photos}
-        within = tuple(os.path.join(place, "") for place in found.searched)
+        searched = _prefixes(found.searched + _former_places(found, stamps, entries))
+        unreachable = _prefixes(found.unreachable)
         stale = {
             photo: row
             for photo, (row, stamp) in entries.items()
-            if (stamps[photo] != stamp if photo in stamps else (photo.path + os.sep).startswith(within))
+            if stamps.get(photo, stamp) != stamp
+            or (photo not in stamps and _is_in(photo, searched) and not _is_in(photo, unreachable))
         }
         stored.forget(stale.values())
         new, first = [photo for photo in found.photos if photo not in entries or photo in stale], stored.rows
@@ -53,6 +55,29 @@ def index(
     require_some(total, found.skipped)
     counts = {"added": stored.rows - first, "removed": len(stale.keys() - stamps), "kept": len(entries) - len(stale)}
     return {"index": str(folder), "images": total, **counts, "skipped": found.skipped}
+
+
+def _prefixes(places: list[str]) -> tuple[str, ...]:
+    return tuple(os.path.join(place, "") for place in places)
+
+
+def _is_in(photo: Photo, prefixes: tuple[str, ...]) -> bool:
+    return (photo.path + os.sep).startswith(prefixes)
+
+
+def _former_places(found: Found, stamps: dict[Photo, str], entries: dict[Photo, tuple[int, str]]) -> list[str]:
+    """Where the named folders and shards were before a move: places that are gone, and held the same images."""
+
+    def identity(photo: Photo, stamp: str) -> tuple[str, ...]:
+        return photo.key or os.path.basename(photo.path), *stamp.split()[:2]  # A move may change the third part.
+
+    arrived = {identity(photo, stamp): photo for photo, stamp in stamps.items() if photo not in entries}
+    places = set()
+    for old, (_, stamp) in entries.items():
+        if old not in stamps and (new := arrived.get(identity(old, stamp))):
+            root = next((place for place in found.searched if _is_in(new, _prefixes([place]))), new.path)
+            places.add(old.path.removesuffix(new.path.removeprefix(root)))
+    return [place for place in places if not os.path.lexists(place)]
 
 
 def search(
@@ -66,7 +91,7 @@ def search(
     device: str = "auto",
     precision: str = "auto",
 ) -> dict[str, Any]:
-    """The `top` images by cosine similarity. Give `model` if it is loaded already, or has moved."""
+    """Find the `top` images by cosine similarity. Give `model` if it is loaded already, or has moved."""
     if bool(text and text.strip()) == (image is not None) or top < 1:
         raise UsageError("Give either a text or an image to search for, and ask for at least one result.")
     if html:

@@ -19,6 +19,7 @@ class Source(Section):
     """This and the keys below are `pack`'s options."""
     only: str | None = None
     split: str | None = None
+    """Also selects among shards, by their names. `train+validation` takes both."""
     size: Count | None = None
     image_column: str | None = None
     caption_column: str | None = None
