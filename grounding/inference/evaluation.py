@@ -1,92 +1,45 @@
-"""Using a finished model, ours or any Hugging Face LM, on text alone: `evaluate` and `ask`."""
+"""Using a finished model, ours or a public one, on text alone: `evaluate` and `ask`."""
 
-from collections.abc import Sequence
-from functools import cached_property
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from grounding.config.schema import READOUTS
 from grounding.data.sources import planted_world
-from grounding.run_folder import (
-    MODEL,
-    is_ours,
-    planned_runs,
-    read_run_config,
-    read_trained,
-    run_path,
-    sole_writer,
-)
+from grounding.inference.opening import ModelInMemory, OpenModel, random_state_preserved
+from grounding.run_folder import is_ours, planned_runs, read_run_config, run_path, sole_writer
 from grounding_datasets.common.errors import GroundingError, UsageError, suggestion
-from grounding_datasets.common.files import StrPath, as_strings, write_jsonl
+from grounding_datasets.common.files import NotARecord, StrPath, as_strings, write_jsonl
 from grounding_datasets.common.logs import log
 from grounding_datasets.tables import read_rows
-from grounding_eval.grading import grade
+from grounding_eval.grading import Row, grade_all
 from grounding_eval.questions import Task, continuations
-from grounding_eval.scores import QUESTIONS, ROWS, SUMMARY, question_texts, read_summary, write_scores
+from grounding_eval.scores import QUESTIONS, ROWS, SUMMARY, column_of, question_texts, read_summary, write_scores
+from grounding_eval.statistics import score_interval
 from grounding_eval.tasks import load_tasks
 
-if TYPE_CHECKING:
-    from grounding_eval.scoring.base import BaseScorer
+__all__ = ["OpenModel", "ask", "evaluate", "score_tasks"]
 
 
-class OpenModel:
-    """A run folder, a model folder or a hub id. The weights load on first use."""
-
-    def __init__(self, model: StrPath, device: str = "auto", plain: bool = False) -> None:
-        self.name = self._source = str(model)
-        self._device, self._plain = device, plain
-        self.config = None
-        if is_ours(Path(model)):
-            read_trained(Path(model))
-            self.config, self._source = read_run_config(Path(model)), str(Path(model) / MODEL)
-
-    @cached_property
-    def _loaded(self) -> tuple["BaseScorer", dict[str, Any]]:
-        # Imported late, so that a faulty task file is named without the wait for torch.
-        from grounding_encoders.hardware import choose_device, device_name, tune_for_inference
-        from grounding_encoders.hub import weights_digest
-        from grounding_encoders.text import load_language_model
-        from grounding_encoders.tokenization import load_tokenizer
-        from grounding_eval.scoring import scorer_for
-
-        device, lm = choose_device(self._device), load_language_model(self._source)
-        weights = weights_digest(lm)
-        lm.to(device)
-        if not self._plain:
-            tune_for_inference(lm)
-        scorer = scorer_for(lm, load_tokenizer(self._source), self._plain)
-        return scorer, {"weights": weights, "scoring": scorer.settings() | {"device": device_name(device)}}
-
-    @property
-    def scorer(self) -> "BaseScorer":
-        return self._loaded[0]
-
-    def read_out(self, task: Task, wanted: Sequence[str]) -> dict[str, float]:
-        """The accuracy under those of the wanted readouts that this model has."""
-        if not wanted or not self.config:
-            return {}
-        from grounding.inference.readouts import read_out
-
-        names = self.config.readouts(wanted)
-        return read_out(task, names, *self._joint) if names else {}
-
-    @cached_property
-    def _joint(self) -> tuple[Any, Any]:
-        from grounding.model.building import load_model
-        from grounding_encoders.hardware import choose_device
-
-        model, tokenizer, _ = load_model(Path(self.name))
-        return model.to(choose_device(self._device)), tokenizer
-
-    def describe(self) -> dict[str, Any]:
-        seed = self.config.seed if self.config and self.config.arm.trained else None
-        return {"model": self.name, "seed": seed, **self._loaded[1]}
+def score_tasks(
+    model: OpenModel, tasks: Sequence[Task], seed: int = 0, readouts: Sequence[str] = ()
+) -> Iterator[tuple[Task, list[Row], dict[str, Any]]]:
+    """Grade a model on tasks. Yields each with its rows and its summary. `seed` seeds the trained readouts."""
+    model.scorer.expect(tasks)
+    for task, rows, summary in grade_all(tasks, model.scorer, seed):
+        measures = [name for name in summary if name.startswith("acc")]
+        intervals = {name: list(found) for name in measures if (found := score_interval(rows, column_of(name)))}
+        if "acc" in intervals:
+            summary |= {"low": intervals["acc"][0], "high": intervals["acc"][1], "intervals": intervals}
+        if task.readout == "tuned":
+            summary["tuning_seed"] = seed
+        yield task, rows, summary | model.read_out(task, readouts)
 
 
 def evaluate(
-    model: StrPath,
+    model: StrPath | ModelInMemory,
     tasks: Sequence[StrPath] | StrPath,
     *,
     out: StrPath,
@@ -97,7 +50,10 @@ def evaluate(
     plain: bool = False,
     readouts: Sequence[str] = (),
 ) -> dict[str, Any]:
-    """Score a model on text-only tasks. Tasks that `out` already holds for this model are kept and not redone."""
+    """Score a model on text-only tasks. Tasks that `out` already holds for this model are kept and not redone.
+
+    `model` is a folder, a hub id, or `(model, tokenizer)`. A model in memory is copied, and so left as it was.
+    """
     opened, folder = OpenModel(model, device, plain), Path(out)
     loaded = load_tasks(as_strings(tasks), limit, shots, seed, planted_world(opened.config) if opened.config else None)
     for name in readouts:
@@ -105,42 +61,95 @@ def evaluate(
             raise UsageError(f"There is no readout '{name}'. {suggestion(name, READOUTS)}")
         if not opened.config or not opened.config.readouts([name]):
             raise UsageError(f"The {name} readout needs a run trained with {' and '.join(sorted(READOUTS[name][0]))}.")
-    if is_ours(folder):
-        raise GroundingError(f"{folder} is a run or a study, whose scores must stay as they are. Choose another --out.")
-    opened.scorer.require_possible(loaded)
-    summary: dict[str, Any] = opened.describe() | {"tasks": {}}
-    with sole_writer(folder):
-        rows, texts = [], []
-        if (folder / SUMMARY).exists() or (folder / ROWS).exists():
-            stored = read_summary(folder)
-            if stored.get("weights") != summary["weights"]:
-                raise GroundingError(f"{folder} holds the scores of another model. Choose another --out.")
-            summary["tasks"] = done = stored["tasks"]
-            if clash := [
-                task.name for task in loaded if task.name in done and done[task.name]["digest"] != task.digest
-            ]:
-                raise GroundingError(f"{folder} holds {clash[0]} with other items or shots. Choose another --out.")
-            rows, texts = (_stored_rows(folder / name, done) for name in (ROWS, QUESTIONS))
-        else:
-            write_scores(folder, [], summary)
-        for task in loaded:
-            if task.name not in summary["tasks"]:
-                log.info("Scoring %s", task.name)
-                new_rows, summary["tasks"][task.name] = grade(task, opened.scorer)
-                rows += new_rows
-                texts += question_texts([task])
-                write_jsonl(folder / QUESTIONS, texts)
-                write_scores(folder, rows, summary)
-            own = summary["tasks"][task.name]
-            if more := opened.read_out(task, [name for name in readouts if f"acc_{name}" not in own]):
-                own |= more
-                write_scores(folder, rows, summary)
+    _refuse_foreign_files(folder)
+    with random_state_preserved():
+        opened.scorer.require_possible(loaded)
+        with sole_writer(folder):
+            summary = _add_scores(folder, opened, loaded, seed, readouts)
     return summary | {"tasks": {task.name: summary["tasks"][task.name] for task in loaded}}
 
 
-def _stored_rows(path: Path, tasks: dict[str, Any]) -> list[dict[str, Any]]:
-    """Rows of a task that the summary lacks are from a write that was cut short."""
-    return [row.cells for row in read_rows(path, bool, "") if row.cells.get("task") in tasks] if tasks else []
+def _refuse_foreign_files(folder: Path) -> None:
+    """`evaluate` replaces three files, and only where it wrote them."""
+    if is_ours(folder):
+        raise GroundingError(f"{folder} is a run or a study, whose scores must stay as they are. Choose another --out.")
+    if folder.is_file():
+        raise GroundingError(f"{folder} is a file, and scores need a folder. Choose another --out.")
+    foreign = [name for name in (SUMMARY, ROWS, QUESTIONS) if _has_content(folder / name)]
+    try:
+        if "weights" in read_summary(folder):
+            texts = read_rows(folder / QUESTIONS, bool, "") if QUESTIONS in foreign else []
+            foreign = (
+                [] if all({"task", "item", "text", "answer"} <= row.cells.keys() for row in texts) else [QUESTIONS]
+            )
+    except NotARecord:
+        foreign = [SUMMARY]
+    if foreign:
+        raise GroundingError(
+            f"{folder / foreign[0]} is damaged or was not written by `grounding eval`, which would replace it. "
+            "Choose another --out."
+        )
+
+
+def _has_content(path: Path) -> bool:
+    return path.exists() and path.stat().st_size > 0
+
+
+def _add_scores(
+    folder: Path, model: OpenModel, tasks: list[Task], seed: int, readouts: Sequence[str]
+) -> dict[str, Any]:
+    """Score the tasks that the folder lacks, and save after each. Returns the folder's summary."""
+    summary: dict[str, Any] = {**model.describe(), "tasks": {}}
+    if stored := read_summary(folder):
+        _require_same_scoring(folder, stored, summary, tasks, seed)
+        summary |= {key: stored[key] for key in ("tasks", "scoring")}
+    done = summary["tasks"]
+    rows, texts = (_stored_rows(folder / name, done) for name in (ROWS, QUESTIONS))
+    if not stored:
+        write_scores(folder, [], summary)
+    for task in tasks:
+        if task.name in done:
+            missing = [name for name in readouts if f"acc_{name}" not in done[task.name]]
+            if more := model.read_out(task, missing):
+                done[task.name] |= more
+                write_scores(folder, rows, summary)
+    for task, new_rows, result in score_tasks(model, [task for task in tasks if task.name not in done], seed, readouts):
+        log.info("Scored %s", task.name)
+        scoring = model.describe()["scoring"]  # Another device or path may have scored the folder's first tasks.
+        done[task.name] = result if scoring == summary["scoring"] else result | {"scoring": scoring}
+        rows += new_rows
+        texts += question_texts([task])
+        write_jsonl(folder / QUESTIONS, texts)
+        write_scores(folder, rows, summary)
+    return summary
+
+
+def _require_same_scoring(
+    folder: Path, stored: dict[str, Any], wanted: dict[str, Any], tasks: list[Task], seed: int
+) -> None:
+    """Stored scores stand in for new ones only if they were made as these would be."""
+
+    def refuse(what: str) -> GroundingError:
+        return GroundingError(f"{folder} holds {what}. Choose another --out.")
+
+    if stored.get("weights") != wanted["weights"]:
+        raise refuse("the scores of another model")
+    was_plain = stored["scoring"]["path"] == "plain"
+    if was_plain != (wanted["scoring"]["path"] == "plain"):
+        raise refuse(f"scores made {'with' if was_plain else 'without'} --plain, and these would not be")
+    for task in tasks:
+        if done := stored["tasks"].get(task.name):
+            if done["digest"] != task.digest:
+                raise refuse(f"{task.name} with other items or shots")
+            if done.get("tuning_seed", seed) != seed:
+                raise refuse(f"{task.name} under the seed {done['tuning_seed']}")
+
+
+def _stored_rows(path: Path, tasks: dict[str, Any]) -> list[Row]:
+    """The rows of these tasks. Any others are from a write that was cut short."""
+    if not tasks or (path.name == QUESTIONS and not _has_content(path)):
+        return []
+    return [row.cells for row in read_rows(path, bool, "") if row.cells.get("task") in tasks]
 
 
 def ask(
@@ -159,7 +168,8 @@ def ask(
             columns[model] = [model]
 
     def probabilities(model: Path | str) -> np.ndarray:
-        scores = OpenModel(model, device).scorer.score(continuations(question.strip(), choices))
+        with random_state_preserved():
+            scores = OpenModel(model, device).scorer.score(continuations(question.strip(), choices))
         logprobs = np.array([score.logprob for score in scores])
         return np.exp(logprobs - np.logaddexp.reduce(logprobs))
 

@@ -72,6 +72,10 @@ class BaseScorer(ABC):
             if task.kind == "perplexity" and family != CAUSAL:
                 raise UsageError(f"{task.name} measures perplexity, which {family} models lack. Leave it out.")
 
+    def expect(self, tasks: Sequence[Task]) -> None:
+        """Hear of the tasks before their requests arrive, and refuse any that this model cannot do."""
+        self.require_possible(tasks)
+
     def word_vectors(self, words: Sequence[str]) -> np.ndarray:
         """The mean input embedding of each word's tokens, as it is spelled inside a sentence."""
         embeddings = self.lm.get_input_embeddings().weight.detach()
