@@ -135,6 +135,22 @@ def test_an_encoder_decoder_scores_as_the_harness_does(tmp_path):
         assert logprobs(scorer_for(lm, tokenizer, plain), asked) == pytest.approx(expected, abs=2e-3)
 
 
+@pytest.mark.parametrize(("model_type", "forced"), [("mbart", None), ("m2m_100", None), ("bart", 0)])
+@torch.no_grad()
+def test_a_decoder_starts_as_in_generation_and_never_reads_the_answer(tmp_path, model_type, forced):
+    sizes = {"decoder_layers": 1, "decoder_attention_heads": 4, "encoder_ffn_dim": 8, "decoder_ffn_dim": 8}
+    lm, tokenizer = load(tmp_path, model_type, **sizes, init_std=0.3, decoder_start_token_id=1)
+    lm.generation_config.forced_bos_token_id = forced
+    start = [1] if forced is None else [1, forced]
+    context, choice = tokenizer.encode("the apple is"), tokenizer.encode(" red or", add_special_tokens=False)
+    logits = lm(torch.tensor([context]), decoder_input_ids=torch.tensor([start + choice[:-1]])).logits[0]
+    expected = logits[len(start) - 1 :].log_softmax(1)[range(len(choice)), choice].sum().item()
+    for plain in (False, True):
+        scorer = scorer_for(lm, tokenizer, plain)
+        assert logprobs(scorer, [("the apple is", " red or")]) == pytest.approx([expected], abs=2e-4)
+        assert scorer.plain == plain
+
+
 def test_what_a_family_cannot_do_is_refused_before_training(tmp_path, shared_data):
     t5, masked = str(tiny_model(tmp_path / "t5", "t5", **T5)), tower_of("masked")
     for overrides, message in [

@@ -3,14 +3,17 @@ import random
 import numpy as np
 import pytest
 import torch
+import transformers
 from hypothesis import given
 from hypothesis import strategies as st
+from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
 from grounding import GroundingError
 from grounding_encoders.hardware import use_onednn
+from grounding_encoders import text
 from grounding_encoders.text import MASKABLE_ARCHITECTURES, load_language_model
-from grounding_encoders.tokenization import load_tokenizer
-from grounding_eval.scoring import causal, scorer_for
+from grounding_encoders.tokenization import encode_captions, load_tokenizer
+from grounding_eval.scoring import causal, encoder_decoder, masked, scorer_for
 from grounding_eval.scoring.prefix_tree import grow_trees
 from helpers import tiny_model
 
@@ -126,6 +129,78 @@ def test_a_long_context_is_cut_on_the_left_and_counted(tmp_path):
         by_definition(lm, tokenizer.encode(context)[len(answer) - 17 :], answer), abs=2e-4
     )
     assert (long.truncated, short.truncated) == (True, False)
+
+
+def test_a_fast_path_that_differs_from_the_forward_pass_is_not_taken(tmp_path):
+    """The logits of this model depend on their column, which the narrowed output layer cannot know."""
+    lm, tokenizer = load(tmp_path, "bert")
+    assert scorer_for(lm, tokenizer).settings()["path"] == "batched"
+    lm.cls.register_forward_hook(lambda _, __, logits: logits * torch.arange(1, logits.shape[1] + 1)[:, None])
+    assert scorer_for(lm, tokenizer).settings()["path"] == "plain"
+
+
+def test_local_attention_that_no_known_key_declares_is_found_in_use(tmp_path, monkeypatch):
+    monkeypatch.setattr(text, "_REACH_KEYS", ())
+    lm, tokenizer = load(tmp_path, "mistral", sliding_window=14)
+    fast, plain = scorer_for(lm, tokenizer), scorer_for(lm, tokenizer, plain=True)
+    assert fast.settings()["path"] == "prefix tree"
+    assert logprobs(fast, requests()) == pytest.approx(logprobs(plain, requests()), abs=2e-4)
+    assert fast.settings()["path"] == "batched"
+
+
+@pytest.mark.parametrize("plain", [False, True])
+def test_the_output_layer_gets_a_bounded_number_of_rows(tmp_path, monkeypatch, plain):
+    lm, tokenizer = load(tmp_path, "gemma2", final_logit_softcapping=2.0, sliding_window=64)
+    monkeypatch.setitem(causal.LOGITS_AT_ONCE, "cpu", 16 * len(tokenizer))
+    texts = [" the apple is red" * count for count in (6, 40)]  # inside the window, and beyond it
+    expected = [by_definition(lm, [0], tokenizer.encode(each)[1:]) for each in texts]
+    scorer, sizes = scorer_for(lm, tokenizer, plain), []
+    lm.lm_head.register_forward_hook(lambda _, __, logits: sizes.append(logits.shape[:-1].numel()))
+    assert logprobs(scorer, [("", each) for each in texts]) == pytest.approx(expected, rel=1e-5)
+    assert max(sizes) == 16
+
+
+def word_tokenizer(template="$A"):
+    words = ["<s>", "</s>", "<mask>", "<unk>", "the", "snow", "is", "white", "green", "dark", "."]
+    backend = Tokenizer(models.WordLevel({word: number for number, word in enumerate(words)}, "<unk>"))
+    backend.pre_tokenizer = pre_tokenizers.Whitespace()
+    backend.post_processor = processors.TemplateProcessing(template, special_tokens=[("<s>", 0), ("</s>", 1)])
+    special = {"bos_token": "<s>", "eos_token": "</s>", "mask_token": "<mask>", "unk_token": "<unk>"}
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=backend, **special)
+
+
+FAMILIES = {"gpt2": {}, "roberta": {}, "t5": {"d_kv": 8, "d_ff": 48, "decoder_start_token_id": 3}}
+
+
+@pytest.mark.parametrize("model_type", FAMILIES)
+def test_unknown_tokens_give_no_score_and_equal_tokens_tie_exactly(tmp_path, model_type, monkeypatch):
+    scorer = scorer_for(load(tmp_path, model_type, **FAMILIES[model_type])[0], word_tokenizer())
+    for choice in (" 白色", " <", " is 白色白色"):
+        with pytest.raises(GroundingError, match="unknown token <unk>"):
+            scorer.score([("the snow is", " white"), ("the snow is", choice)])
+    for module in (causal, masked, encoder_decoder):
+        monkeypatch.setattr(module, "REQUESTS_AT_ONCE", 8)
+    others = [("the " * count, " dark green") for count in range(1, 14)]
+    scores = logprobs(scorer, [("the snow is", " dark white x"), *others, ("the  snow is", " dark white y")])
+    assert scores[0] == scores[-1]
+
+
+@pytest.mark.parametrize("model_type", FAMILIES)
+def test_robertas_spelling_of_the_blank_is_the_blank(tmp_path, model_type):
+    scorer = scorer_for(load(tmp_path, model_type, **FAMILIES[model_type])[0], word_tokenizer())
+    angle, square = logprobs(scorer, [(f"the {blank} is white.", " snow") for blank in ("<mask>", "[MASK]")])
+    assert angle == square
+    with pytest.raises(GroundingError, match="more than once"):
+        scorer.score([("the <mask> is <mask>.", " snow")])
+
+
+@pytest.mark.parametrize(("template", "start"), [("</s> $A", [1]), ("</s> <s> $A", [1, 0])])
+def test_a_text_starts_as_its_tokenizer_starts_it(gpt2, template, start):
+    """XGLM's puts the end token first."""
+    tokenizer = word_tokenizer(template)
+    expected = by_definition(gpt2[0], [*start, 4, 5], [6])
+    assert logprobs(scorer_for(gpt2[0], tokenizer), [("the snow", " is")]) == pytest.approx([expected], abs=2e-4)
+    assert encode_captions(tokenizer, ["snow"], 8) == [[1, 5, 1]]
 
 
 def test_nan_weights_are_an_error(tmp_path):

@@ -123,12 +123,15 @@ def _private_copy(model: Any, tokenizer: Any, name: str) -> tuple[Any, Any]:
     import peft
     import torch
     import transformers
+    from torch._dynamo import OptimizedModule
 
     from grounding_encoders.hub import quiet
     from grounding_encoders.peft_folders import merged
     from grounding_encoders.text import prepared
 
-    model = transformers.modeling_utils.unwrap_model(model)  # from DistributedDataParallel and torch.compile
+    wrappers = torch.nn.parallel.DistributedDataParallel, torch.nn.DataParallel, OptimizedModule
+    while isinstance(model, wrappers):
+        model = next(model.children())
     is_model = isinstance(model, transformers.PreTrainedModel | peft.PeftModel)
     if not is_model or not isinstance(tokenizer, transformers.PreTrainedTokenizerBase):
         raise UsageError("Give (model, tokenizer), both of transformers. Of a joint model, give its `.text`.")
