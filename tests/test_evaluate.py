@@ -50,6 +50,7 @@ def score_of(folder):
     return logprobs(OpenModel(folder).scorer, [("the jar is", " red")])[0]
 
 
+@pytest.mark.filterwarnings("ignore:Found missing adapter keys")
 @pytest.mark.parametrize("beside_base", [False, True])
 def test_an_adapter_is_applied_or_refused(base, tmp_path, beside_base):
     lm, tokenizer = in_memory(base)

@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
 from grounding import GroundingError
-from grounding_encoders.hardware import use_onednn
 from grounding_encoders import text
+from grounding_encoders.hardware import use_onednn
 from grounding_encoders.text import MASKABLE_ARCHITECTURES, load_language_model
 from grounding_encoders.tokenization import encode_captions, load_tokenizer
 from grounding_eval.scoring import causal, encoder_decoder, masked, scorer_for

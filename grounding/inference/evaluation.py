@@ -8,7 +8,7 @@ import numpy as np
 
 from grounding.config.schema import READOUTS
 from grounding.data.sources import planted_world
-from grounding.inference.opening import ModelInMemory, OpenModel, random_state_preserved
+from grounding.inference.opening import ModelInMemory, OpenModel, isolated_from_caller
 from grounding.run_folder import is_ours, planned_runs, read_run_config, run_path, sole_writer
 from grounding_datasets.common.errors import GroundingError, UsageError, suggestion
 from grounding_datasets.common.files import NotARecord, StrPath, as_strings, write_jsonl
@@ -62,7 +62,7 @@ def evaluate(
         if not opened.config or not opened.config.readouts([name]):
             raise UsageError(f"The {name} readout needs a run trained with {' and '.join(sorted(READOUTS[name][0]))}.")
     _refuse_foreign_files(folder)
-    with random_state_preserved():
+    with isolated_from_caller():
         opened.scorer.require_possible(loaded)
         with sole_writer(folder):
             summary = _add_scores(folder, opened, loaded, seed, readouts)
@@ -168,7 +168,7 @@ def ask(
             columns[model] = [model]
 
     def probabilities(model: Path | str) -> np.ndarray:
-        with random_state_preserved():
+        with isolated_from_caller():
             scores = OpenModel(model, device).scorer.score(continuations(question.strip(), choices))
         logprobs = np.array([score.logprob for score in scores])
         return np.exp(logprobs - np.logaddexp.reduce(logprobs))

@@ -4,7 +4,7 @@ import copy
 import os
 import random
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypedDict
@@ -137,7 +137,7 @@ def _private_copy(model: Any, tokenizer: Any, name: str) -> tuple[Any, Any]:
         raise UsageError("Give (model, tokenizer), both of transformers. Of a joint model, give its `.text`.")
     if model.get_output_embeddings() is None:
         raise UsageError(f"{type(model).__name__} has no output layer. Give the language model, with its head.")
-    with quiet(), torch.inference_mode(False):
+    with quiet():
         try:
             lm = copy.deepcopy(model).float()
         except (RuntimeError, TypeError, ValueError) as error:
@@ -147,13 +147,16 @@ def _private_copy(model: Any, tokenizer: Any, name: str) -> tuple[Any, Any]:
 
 
 @contextmanager
-def random_state_preserved() -> Iterator[None]:
-    """Give the caller back the random state of Python, NumPy and torch."""
+def isolated_from_caller() -> Iterator[None]:
+    """Set aside the caller's autocast and `no_grad`, and give back the random state of Python, NumPy and torch."""
     import torch
 
     python, numpy = random.getstate(), np.random.get_state()
+    gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []
     try:
-        with torch.random.fork_rng(range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []):
+        with torch.random.fork_rng(gpus), torch.inference_mode(False), ExitStack() as stack:
+            for kind in filter(torch.is_autocast_enabled, ("cpu", "cuda", "mps")):
+                stack.enter_context(torch.autocast(kind, enabled=False))
             yield
     finally:
         random.setstate(python)

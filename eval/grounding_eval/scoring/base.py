@@ -87,7 +87,7 @@ class BaseScorer(ABC):
         separator, blanks = self.separator, {"<mask>", self.tokenizer.mask_token or BLANK} - {BLANK}
         asked = [split_request((_with_our_blank(context, blanks), choice), separator) for context, choice in requests]
         distinct = list(dict.fromkeys(asked))
-        with quiet(), torch.autocast(self.lm.device.type, enabled=False):
+        with quiet():
             scores = dict(zip(distinct, self._score(distinct), strict=True))
         for (_, choice, _), score in scores.items():
             if not np.isfinite(score.logprob):
