@@ -110,6 +110,11 @@ def test_two_columns_for_one_role_are_refused(tmp_path):
         read_task_file(path)
 
 
+def test_an_empty_question_is_refused(tmp_path):
+    with pytest.raises(GroundingError, match="line 1: the question is empty"):
+        read_task_file(write_rows(tmp_path / "t.jsonl", [{"question": " ", "choices": ["a", "b"], "answer": 0}]))
+
+
 def test_a_repeated_choice_is_asked_once(tmp_path):
     rows = [{"context": "Snow is", "choices": ["red", "white", "red", "hot"], "label": label} for label in (0, 2, 3)]
     task = read_task_file(write_rows(tmp_path / "t.jsonl", rows))

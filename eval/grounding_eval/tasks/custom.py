@@ -99,6 +99,8 @@ def _item(row: Row, columns: Columns) -> _Item:
             raise ValueError(f"'{role}' is missing; fill it in, or delete the row")
         if role in ("context", "question") and not isinstance(cells.get(role, ""), str):
             raise ValueError(f"the {role} is not text; put it in quotes")
+    if "context" not in cells and not _text(cells["question"]):
+        raise ValueError("the question is empty; fill it in, or delete the row")
     if columns.one_choice_each:
         cells["choices"] = [row.cells[name] for name in columns.one_choice_each]
         while cells["choices"] and not _text(cells["choices"][-1]):
