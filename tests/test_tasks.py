@@ -168,7 +168,9 @@ def test_shared_tasks_match_the_harness(shared_data, tmp_path, name):
 
 
 def test_every_built_in_task_runs(shared_data, lm, tmp_path, cli):
-    status, printed, _ = cli("eval", lm, "--task", "all", "piqa:answers_only", "--limit", 3, "--out", tmp_path)
+    status, printed, _ = cli(
+        "eval", lm, "--task", "all", "ratings", "piqa:answers_only", "--limit", 3, "--out", tmp_path
+    )
     assert status == 0 and all(name in printed for name in catalog()["tasks"].keys() - {"memory_colors_cloze"})
     assert cli("eval", lm, "--task", "memory_colors_cloze", "--limit", 1, "--out", tmp_path)[0] == 0
 

@@ -89,7 +89,7 @@ class ChoiceReader:
         """The model's inputs, and each text's places in them. Nothing is padded."""
         device = self._lm.device
         fitting = [text.inputs for text in texts if len(text.inputs) <= self._tree_limit]
-        for tree in grow_trees(fitting, TREE_SIZE, self._window):
+        for tree in grow_trees(fitting, TREE_SIZE, self._tree_limit):
             visible = torch.from_numpy(tree.visibility(len(tree))).to(device)
             mask = torch.where(visible, 0.0, torch.finfo(self._lm.dtype).min).to(self._lm.dtype)
             tokens, depths = (torch.tensor([row], device=device) for row in (tree.tokens, tree.depths))
