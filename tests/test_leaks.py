@@ -1,14 +1,19 @@
+import io
 import tracemalloc
 
+import numpy as np
 import pytest
+from PIL import Image
 
 import grounding
+from grounding.data import duplicates
 from grounding.data.preparation import prepare
+from grounding_datasets.shards import open_shards
 from grounding_datasets.world import World
 from grounding_eval.leaks import LeakAudit, words_of
 from grounding_eval.questions import Question, Task, continuations
 from grounding_eval.tasks import load_tasks
-from helpers import SMALL_WORLD, find
+from helpers import SMALL_WORLD, find, write_tar
 
 
 def probe(*objects, answer):
@@ -38,6 +43,52 @@ def test_mentions_statements_and_overlap():
     assert probes["counts"] == {"polar bear": [1, 1], "cherry": [1, 0], "stone": [1, 1], "ant bus": [1, 1]}
     assert other["overlapping"] == ["a"]
     assert [q.subset for q in audit.tasks_with_subsets()[0].questions] == ["stated", "unstated", "stated", "stated"]
+
+
+def test_short_questions_are_matched_whole():
+    questions = [
+        Question(text, text, ("red",), continuations(text, ["red"])) for text in ("a tomato is", "a bus is", "x")
+    ]
+    audit = LeakAudit([Task("short", questions)])
+    texts = ["Look, a tomato is RED today.", "a bus is not red", "a bus is", "x red"]
+    audit.read(texts)
+    assert audit.findings() == [{"task": "short", "items": 3, "overlapping": ["a tomato is"], "unchecked": 1}]
+    assert list(map(audit.states_an_answer, texts)) == [True, False, False, False]
+
+
+@pytest.mark.parametrize(("nouns", "pictured"), [(["ants", "bus"], True), (["ant"], None), (["cherry"], False)])
+def test_a_pair_is_pictured_or_not_only_as_a_whole(nouns, pictured):
+    assert LeakAudit([PROBES]).tasks_with_subsets(nouns)[0].questions[-1].pictured is pictured
+
+
+def encoded(image, kind="JPEG", **options):
+    file = io.BytesIO()
+    image.save(file, kind, **options)
+    return file.getvalue()
+
+
+def shards_of(path, images):
+    members = [member for n, image in enumerate(images) for member in ((f"{n}.jpg", image), (f"{n}.txt", "a caption"))]
+    return open_shards([str(write_tar(path, members))])
+
+
+def test_shared_images_are_found_after_resizing_and_told_apart_by_color(tmp_path, monkeypatch):
+    pixels = np.random.default_rng(0).integers(0, 256, (20, 6, 9, 3), np.uint8)
+    photos = [Image.fromarray(each).resize((180, 120), Image.Resampling.BICUBIC) for each in pixels]
+    flat = [Image.new("RGB", (40, 40), color) for color in ("red", "black", "blue", (12, 12, 12))]
+    train = shards_of(tmp_path / "train.tar", [encoded(image, "PNG") for image in photos[:10] + flat[:2]])
+    copies = [encoded(image.resize((72, 48)), quality=70) for image in photos[:10] + flat[:1]]
+    others = list(map(encoded, photos[10:] + flat[2:] + [image.convert("L") for image in photos[:5]]))
+    held_out = shards_of(tmp_path / "test.tar", [encoded(photos[0], "PNG"), *copies, copies[0], *others])
+    for _ in range(2):
+        same, copied = duplicates.find_shared(held_out, train)
+        assert (np.flatnonzero(same).tolist(), np.flatnonzero(copied).tolist()) == ([0], list(range(1, 13)))
+        monkeypatch.setattr(duplicates.imagehash, "phash", None)  # The second time, they are cached.
+
+
+def test_scenes_of_the_planted_world_are_not_taken_for_copies():
+    test, train = (open_shards([str(World(0, 48, 8).shards(name))]) for name in ("test", "train"))
+    assert not np.any(duplicates.find_shared(test, train))
 
 
 @pytest.mark.parametrize(

@@ -19,6 +19,7 @@ def test_its_study_gives_the_same_report(tmp_path):
     report = grounding.report(shutil.copytree(STORED / "study", tmp_path / "study"))
     before = json.loads((STORED / "study/report.json").read_text())
     assert report["scores"] == before["scores"] and report["held_out"] == before["held_out"]
+    assert {row["status"] for row in report["audits"] if row["check"] == "Shared images"} == {"not checked"}
 
 
 def test_its_run_gives_the_same_recall():

@@ -312,7 +312,7 @@ def _text(inputs: Inputs) -> Iterator[Check]:
         elif "unchecked" not in leak:
             yield "Text overlap", "not checked", f"Those {items} that have under 8 words were not sought."
         elif leak["unchecked"]:
-            yield "Text overlap", "not checked", f"{leak['unchecked']:,} {items} are too short to be sought."
+            yield "Text overlap", "not checked", f"{leak['unchecked']:,} {items} have too little text to be sought."
     if clean := [leak["task"] for leak in sought if not leak["overlapping"] and leak.get("unchecked") == 0]:
         yield "Text overlap", "pass", f"No item of {', '.join(clean)} is in the training text."
     if dropped := inputs["dropped_captions"]:

@@ -6,8 +6,7 @@ import platform
 from importlib.metadata import version
 from typing import Any
 
-import numpy as np
-
+from grounding.data.duplicates import find_shared
 from grounding.data.sources import Split
 from grounding_datasets.images import thumbnail
 from grounding_datasets.shards import Shards
@@ -29,19 +28,18 @@ def describe_inputs(splits: dict[str, Split], audit: LeakAudit) -> dict[str, Any
 
 def _describe(split: Split, train: Split) -> dict[str, Any]:
     shards = split.pooled
-    held_out = np.concatenate([shard.image_ids for shard in shards.shards]) if split is not train else np.array([], int)
-    shared = np.zeros(len(held_out), bool)
-    for shard in train.pooled.shards if len(held_out) else []:
-        shared |= np.isin(held_out, shard.image_ids)
-    counts = {"shards": len(shards.shards), "samples": len(shards), "captions": shards.caption_count}
-    skipped = {"skipped": len(split.skipped), "skipped_examples": split.skipped[:20]}
-    return counts | skipped | {"also_in_train": int(shared.sum())}
+    record = {"shards": len(shards.shards), "samples": len(shards), "captions": shards.caption_count}
+    reading = {"skipped": len(split.skipped), "skipped_examples": split.skipped[:20], "plans": split.plans}
+    if split is train:
+        return record | reading | {"also_in_train": 0}
+    same, copied = (int(found.sum()) for found in find_shared(shards, train.pooled))
+    return record | reading | {"also_in_train": same + copied, "resized_copies": copied}
 
 
 def _examples(shards: Shards) -> list[dict[str, str]]:
     examples = []
     for shard, row in Shards([shard for shard in shards.shards if len(shard)][:4]).spread(_EXAMPLES):
         jpeg = io.BytesIO()
-        thumbnail(shard.image(row), 128).save(jpeg, "JPEG", quality=85)
+        thumbnail(shard.image(row), 128).save(jpeg, "JPEG", quality=85, comment=b"")
         examples.append({"caption": shard.captions(row)[0], "jpeg": base64.b64encode(jpeg.getvalue()).decode()})
     return examples
