@@ -14,6 +14,7 @@ import torch
 import grounding
 from grounding.run_folder import read_metrics, sole_writer
 from grounding.study.workers import seats
+from grounding.training import loop
 from helpers import DROPOUT, ONE_TASK, as_options, stored
 
 # Wide, so that writing a checkpoint takes long enough to be hit.
@@ -57,11 +58,9 @@ def test_ten_kills_change_no_bit(tmp_path):
 
 @pytest.mark.parametrize(("steps", "unwritten"), [(7, "checkpoint.safetensors"), (4, "model")])
 def test_a_full_disk_is_named_and_the_last_checkpoint_stays_whole(tmp_path, cli, monkeypatch, steps, unwritten):
-    from grounding import trainer
-
     overrides = ONE_TASK | {"train.checkpoint_every": 2, "train.steps": steps}
     grounding.train(None, out=tmp_path / "whole", overrides=overrides)
-    save, limits, saved = trainer.save_checkpoint, resource.getrlimit(resource.RLIMIT_FSIZE), []
+    save, limits, saved = loop.save_checkpoint, resource.getrlimit(resource.RLIMIT_FSIZE), []
 
     def save_then_fill(path, *others):
         save(path, *others)
@@ -70,7 +69,7 @@ def test_a_full_disk_is_named_and_the_last_checkpoint_stays_whole(tmp_path, cli,
 
     command = ["train", "world", "--out", tmp_path / "run", *as_options(overrides)]
     with monkeypatch.context() as patch:
-        patch.setattr(trainer, "save_checkpoint", save_then_fill)
+        patch.setattr(loop, "save_checkpoint", save_then_fill)
         try:
             status, _, error = cli(*command)
         finally:
