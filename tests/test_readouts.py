@@ -218,6 +218,14 @@ def test_pairs_are_distinct_far_enough_apart_and_rightly_labeled(tmp_path, seed)
     )
 
 
+def test_a_task_file_with_objects_is_no_ratings_file_and_takes_options(tmp_path):
+    rows = [f"{name},The {name} is,small|big,{size // 2}" for name, size in SIZES.items()]
+    for header, options in (("object,context,choices,label", ""), ("object,lead,choices,label", "?context=lead")):
+        (tmp_path / "t.csv").write_text("\n".join([header, *rows]))
+        (task,) = load_tasks([f"{tmp_path / 't.csv'}{options}:test:probe"])
+        assert task.name == "t:test:probe" and task.questions[0].choices == ("small", "big") and task.train
+
+
 def test_a_ratings_file_reads_the_same_however_it_was_saved(tmp_path):
     ratings = {name: size + 0.5 for name, size in SIZES.items()}
     rows = [f"{n};{name} ;{str(value).replace('.', ',')};a note" for n, (name, value) in enumerate(ratings.items())]

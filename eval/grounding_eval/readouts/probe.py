@@ -36,7 +36,8 @@ def noun_states(lm: Any, tokenizer: Any, names: list[str]) -> dict[str, np.ndarr
     if not names:
         return {}
     body = lm.get_encoder() if lm.config.is_encoder_decoder else lm.base_model
-    encoded = tokenizer([f"{ARTICLE} {name}" for name in names], return_special_tokens_mask=True)
+    # In lower case, the only one that some text encoders have read.
+    encoded = tokenizer([f"{ARTICLE} {name.lower()}" for name in names], return_special_tokens_mask=True)
     article = len(tokenizer(ARTICLE, add_special_tokens=False)["input_ids"])
     alike = defaultdict(list)
     for name, tokens, special in zip(names, encoded["input_ids"], encoded["special_tokens_mask"], strict=True):

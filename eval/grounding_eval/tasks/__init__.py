@@ -20,6 +20,7 @@ from grounding_eval.readouts.folds import FOLDS, splits, with_readouts
 from grounding_eval.tasks import ratings
 from grounding_eval.tasks.custom import read_task_file
 from grounding_eval.tasks.downloads import find_file
+from grounding_eval.tasks.file_columns import split_options
 from grounding_eval.tasks.planted import world_task
 
 _ENDINGS = re.compile(r"(:(answers_only|random_labels|dev|test|probe|tuned|(first)?[0-9]+))*$")
@@ -136,20 +137,21 @@ def _load(name: str, world: World, readout: str | None) -> Task:
         return world_task(world, WORLD_TASKS[name])
     if name in catalog()["tasks"]:
         return _load_built_in(name, catalog()["tasks"][name], readout)
-    path = Path(expand_variables(name))
-    if not path.suffix and not path.is_file():
+    file = expand_variables(name)
+    path, options = split_options(file)
+    if not options and not path.suffix and not path.is_file():
         if "+" in name:
             return selecting.pooled([_load(part, world, readout) for part in dict.fromkeys(name.split("+"))])
         if name in _single_scales():
             return _load_scale(name, readout)
         known = [*catalog()["tasks"], *WORLD_TASKS, *groups(), *_single_scales()]
         raise UsageError(f"There is no task, group or file '{name}'. {suggestion(name, known)}")
-    if path.is_file() and ratings.is_ratings_file(path):
+    if not options and path.is_file() and ratings.is_ratings_file(path):
         task = Task(path.stem, list(ratings.comparisons(ratings.read_ratings_file(path), readout)))
         if not task.questions:
             raise GroundingError(f"{path} has too few objects with different ratings to make pairs. Add some.")
     else:
-        task = read_task_file(path)
+        task = read_task_file(file)
     # A user's piqa.csv must not pass for PIQA.
     return replace(task, name=path.name) if task.name in catalog()["tasks"] else task
 

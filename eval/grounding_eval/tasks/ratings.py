@@ -20,12 +20,12 @@ from grounding_eval.questions import Question, continuations
 from grounding_eval.readouts.folds import FOLDS, fold_of
 from grounding_eval.selecting import half_of, object_key, stem_of
 from grounding_eval.tasks.downloads import text_of
+from grounding_eval.tasks.file_columns import find_columns
 
 # The prompt for a scale with comparatives of its own, and for any other.
 PROMPT, NAMED_PROMPT = "Compared with the {b}, the {a} is", "In {scale}, compared with the {b}, the {a} is"
 LEAST_GAP = 0.25  # between the ratings of a pair, in standard deviations
 PARTNERS, PROBE_PARTNERS = 4, 12  # that each object draws: for all scales together, and at least one for each
-_TASK_COLUMNS = {"context", "question", "choices", "options"}
 _ROW_NUMBERS = re.compile(r"|id|index|.*_id|unnamed:.*")
 _MISSING = {"", "na", "n/a", "#n/a", "nan", "none", "null", "-"}
 
@@ -122,11 +122,12 @@ def _pairs(scale: Scale, cells: dict[str, tuple[str, int]], partners: int) -> It
 
 
 def is_ratings_file(path: Path) -> bool:
+    """Whether a table has an `object` column, and neither prompts nor choices."""
     try:
-        columns = next((row.cells.keys() for row in _rows(path) if not row.fault), set[str]())
-    except GroundingError:
+        names = next((list(row.cells) for row in _rows(path) if not row.fault), [])
+        return "object" in names and {"context", "choices"} <= set(find_columns(names, {}).missing())
+    except (GroundingError, ValueError):
         return False  # The reader of task files says what is wrong.
-    return "object" in columns and _TASK_COLUMNS.isdisjoint(columns)
 
 
 def _rows(path: Path) -> Iterator[Row]:
