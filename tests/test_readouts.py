@@ -229,7 +229,7 @@ def test_a_task_file_with_objects_is_no_ratings_file_and_takes_options(tmp_path)
 def test_a_ratings_file_reads_the_same_however_it_was_saved(tmp_path):
     ratings = {name: size + 0.5 for name, size in SIZES.items()}
     rows = [f"{n};{name} ;{str(value).replace('.', ',')};a note" for n, (name, value) in enumerate(ratings.items())]
-    text = "\r\n".join(["My ratings", "ID;Object;Size;Notes", *reversed(rows), "0;unrated;NA;", ";;;"])
+    text = "\r\n".join(["My ratings", "ID;Object;Size;Notes", *reversed(rows), "0;unrated;NA;", ";Total;288;", ";;;"])
     (tmp_path / "t.tsv").write_bytes(text.encode("utf-16"))
     assert load_tasks([str(tmp_path / "t.tsv")]) == load_tasks([write_ratings(tmp_path / "t.csv", ratings)])
 

@@ -27,6 +27,7 @@ PROMPT, NAMED_PROMPT = "Compared with the {b}, the {a} is", "In {scale}, compare
 LEAST_GAP = 0.25  # between the ratings of a pair, in standard deviations
 PARTNERS, PROBE_PARTNERS = 4, 12  # that each object draws: for all scales together, and at least one for each
 _ROW_NUMBERS = re.compile(r"|id|index|.*_id|unnamed:.*")
+_SUMMARY_ROWS = {"total", "grand total", "sum", "mean", "average"}
 _MISSING = {"", "na", "n/a", "#n/a", "nan", "none", "null", "-"}
 
 
@@ -140,6 +141,8 @@ def read_ratings_file(path: Path) -> list[Scale]:
     for row in _rows(path):
         if row.fault:
             raise GroundingError(f"{row.where}: {row.fault}.")
+        if _text(row, row.cells.get("object")).lower() in _SUMMARY_ROWS:
+            continue
         for column, cell in row.cells.items():
             text = _text(row, int(cell) if isinstance(cell, bool) else cell)
             if column != "object" and not _ROW_NUMBERS.fullmatch(column) and text.lower() not in _MISSING:
