@@ -28,6 +28,7 @@ app = typer.Typer(
 )
 Json = Annotated[bool, Option("--json", help="Print one JSON document.")]
 Out = Annotated[Path, Option(help="The folder to write.", metavar="DIR")]
+ConfigName = Annotated[str, Argument(help="A YAML file or a shipped config.")]
 Overrides = Annotated[list[str] | None, Option("--set", help="Change a config key.", metavar="KEY=VALUE")]
 Device = Annotated[str, Option(help="auto, cpu, cuda, cuda:N or mps.")]
 ShardPatterns = Annotated[list[str], Argument(help="Files, folders, globs, brace patterns or URLs.")]
@@ -36,6 +37,7 @@ SeeingModel = Annotated[str, Argument(help="A run, an open_clip model (hf-hub:ID
 Images = Annotated[list[str], Argument(help="Images, folders, shards or patterns.")]
 SplitName = Annotated[str | None, Option(help="The split to take, where the source has several. A+B takes both.")]
 LabelColumn = Annotated[str | None, Option(help="The labels' column, or 'folder' for the folders' names.")]
+Metric = Annotated[str, Option(help="acc, acc_norm, acc_prior or acc_paired.")]
 CaptionField = Annotated[str | None, Option(help="The JSON field that holds the caption.")]
 
 
@@ -81,8 +83,14 @@ def run(
 
 
 @app.command()
+def prepare(config: ConfigName, overrides: Overrides = None, as_json: Json = False) -> None:
+    """Download, pack, check and cache everything that comes before training."""
+    _perform(lambda: grounding.prepare(config, overrides=overrides or ()), terminal.prepared, as_json)
+
+
+@app.command()
 def train(
-    config: Annotated[str, Argument(help="A YAML file or a shipped config.")],
+    config: ConfigName,
     out: Out,
     overrides: Overrides = None,
     as_json: Json = False,
@@ -98,11 +106,9 @@ def evaluate(
         list[str], Option(help="Tasks, groups or files. Add :answers_only or :random_labels for a control.")
     ],
     out: Out,
-    limit: Annotated[
-        int | None, Option(help="Use this many items, drawn from the whole of each task.", metavar="N")
-    ] = None,
+    limit: Annotated[int | None, Option(help="Draw this many items from the whole of each task.", metavar="N")] = None,
     shots: Annotated[int, Option(help="Worked examples before each question.", metavar="K")] = 0,
-    seed: Annotated[int, Option(help="Draws the worked examples.")] = 0,
+    seed: Annotated[int, Option(help="Draws the worked examples and the items of --limit.")] = 0,
     device: Device = "auto",
     plain: Annotated[bool, Option("--plain", help="Score each sequence alone, to check the fast path.")] = False,
     readout: Annotated[
@@ -122,17 +128,35 @@ def compare(
     arm: Annotated[list[Path], Option(help="Folders that hold scores.jsonl, one for each seed.")],
     control: Annotated[list[Path], Option(help="The same for the control.")],
     primary: Annotated[str | None, Option(help="The task that is not Holm-corrected.")] = None,
+    subset: Annotated[str, Option(help="The primary task's part that decides, such as unstated.")] = "all",
+    metric: Metric = "acc",
     margin: Annotated[float, Option(help="A smaller difference in accuracy counts as no effect.")] = 0.02,
     as_json: Json = False,
 ) -> None:
     """Give the verdict from stored scores."""
-    _perform(lambda: grounding.compare(arm, control, primary=primary, margin=margin), terminal.compared, as_json)
+    options: dict[str, Any] = {"primary": primary, "subset": subset, "metric": metric, "margin": margin}
+    _perform(lambda: grounding.compare(arm, control, **options), terminal.compared, as_json)
 
 
 @app.command()
-def report(study: Annotated[Path, Argument(help="A study's folder.")], as_json: Json = False) -> None:
+def table(
+    dirs: Annotated[list[Path], Argument(help="Folders that eval wrote, runs or studies.")],
+    out: Out,
+    metric: Metric = "acc",
+    as_json: Json = False,
+) -> None:
+    """Put many models' scores side by side."""
+    _perform(lambda: grounding.table(dirs, out=out, metric=metric), terminal.tabled, as_json)
+
+
+@app.command()
+def report(
+    study: Annotated[Path, Argument(help="A study's folder.")],
+    photos: Annotated[bool, Option(help="Show some of the training pairs.")] = True,
+    as_json: Json = False,
+) -> None:
     """Rebuild a study's report from its stored scores."""
-    _perform(lambda: grounding.report(study), terminal.study, as_json)
+    _perform(lambda: grounding.report(study, photos=photos), terminal.study, as_json)
 
 
 @app.command()
@@ -321,9 +345,9 @@ def shipped_config(
 
 def _repeat_list_options(arguments: list[str]) -> list[str]:
     """`--task a b` means `--task a --task b`, once the command has had its own argument."""
-    spread = ("--arm", "--control")
+    spread = ["--arm", "--control"]
     if arguments[1:2] and not arguments[1].startswith("-"):
-        spread += ("--task", "--choice", "--class", "--part")  # type: ignore[assignment]
+        spread += ["--task", "--choice", "--class", "--part"]
     result: list[str] = []
     for argument in arguments:
         if len(result) > 1 and result[-2] in spread and not argument.startswith("-"):

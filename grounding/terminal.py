@@ -9,7 +9,9 @@ if TYPE_CHECKING:
 
 Result = dict[str, Any]
 _SHOWN_PROBLEMS = 20
-_READOUTS = ("acc_similarity", "acc_imagination")
+_INTERVAL = "95% interval"
+_SHARES = ["acc", "acc_paired", "acc_norm", "acc_prior", "acc_single", "acc_similarity", "acc_imagination"]
+_SHARES += ["prompt_spread", "chance", "constant"]
 
 
 def _percent(share: float | None) -> str:
@@ -68,6 +70,21 @@ def compared(result: Result) -> None:
     _show(wording.scores_table(result))
     _show(wording.contrasts_table(result))
     print("", *result["notes"], sep="\n")
+    if answer := result.get("answer"):
+        print(f"\n{answer}")
+
+
+def tabled(result: Result) -> None:
+    from grounding.reporting import wording
+
+    _show(wording.models_table(result))
+    print("", *result["notes"], f"Table: {result['table']}", sep="\n")
+
+
+def prepared(result: Result) -> None:
+    for name, split in result["data"].items():
+        print(f"data.{name}: {split['samples']:,} samples, {split['skipped']:,} skipped.")
+    print(f"Tasks: {', '.join(result['tasks'])}", f"Ready in {result['cache']}.", sep="\n")
 
 
 def ablated(result: Result) -> None:
@@ -78,17 +95,19 @@ def ablated(result: Result) -> None:
 
 
 def evaluated(result: Result) -> None:
-    columns = [
-        name
-        for name in ("acc", "acc_norm", "acc_prior", "acc_single", *_READOUTS, "prompt_spread", "chance", "constant")
-        if any(name in task for task in result["tasks"].values())
-    ]
+    tasks = result["tasks"]
+    columns = [name for name in _SHARES if any(task.get(name) is not None for task in tasks.values())]
+    if any("low" in task for task in tasks.values()):
+        columns.insert(1, _INTERVAL)
     rows = []
-    for name, task in result["tasks"].items():
+    for name, task in tasks.items():
         measures = ("spearman", "perplexity", "word_perplexity", "bits_per_byte", "shots", "truncated")
         others = ", ".join(f"{key} {task[key]:.4g}" for key in measures if task.get(key))
-        figures = [f"{100 * task[key]:.2f}" if key in task else "" for key in columns]
-        rows.append([name, f"{task['items']:,}", *figures, others])
+        figures = {key: f"{100 * task[key]:.2f}" for key in _SHARES if task.get(key) is not None}
+        if "low" in task:
+            figures[_INTERVAL] = f"[{_percent(task['low'])}, {_percent(task['high'])}]"
+        whole = f" of {task['whole_items']:,}" if task.get("whole_items") else ""
+        rows.append([name, f"{task['items']:,}{whole}", *(figures.get(key, "") for key in columns), others])
         for group, value in task.get("groups", {}).items():
             cells = [f"{100 * value:.2f}" if key == "acc" and key in task else "" for key in columns]
             rows.append([f"  {group}", "", *cells, "" if "acc" in task else f"spearman {value:.4g}"])

@@ -69,6 +69,29 @@ def test_an_index_follows_its_folder(photos, model, tmp_path):
     assert counts(grounding.index(model, tmp_path / "photo", out=index)) == [59, 19, 40, 0]
 
 
+def test_an_unplugged_drive_is_kept_and_a_renamed_folder_is_followed(photos, model, tmp_path):
+    index, drive = tmp_path / "index", tmp_path / "drive"
+    (photos / "inner").rename(drive)
+    (photos / "usb").symlink_to(drive)
+    assert counts(grounding.index(model, photos, out=index)) == [40, 40, 0, 0]
+    drive.rename(tmp_path / "unplugged")
+    result = grounding.index(model, photos, out=index)
+    assert counts(result) == [40, 0, 40, 0] and result["skipped"][0]["path"] == str(photos / "usb")
+    (tmp_path / "unplugged").rename(drive)
+    (renamed := photos.rename(tmp_path / "renamed")).joinpath("0.PNG").unlink()
+    assert counts(grounding.index(model, renamed, out=index)) == [39, 39, 0, 40]
+    assert all(map(os.path.exists, everything(index, model)))
+
+
+def test_class_numbers_in_shards_are_labels(model, tmp_path):
+    members = [member for n in range(3) for member in ((f"{n}.jpg", picture(n)), (f"{n}.cls", str(n % 2)))]
+    shard = write_tar(tmp_path / "test/0.tar", members)
+    result = grounding.classify(model, classes=["cat", "dog"], labels=shard.parent)
+    assert [row["labels"] for row in result["images"]] == [["cat"], ["dog"], ["cat"]]
+    with pytest.raises(grounding.UsageError, match="--classes"):
+        grounding.classify(model, labels=shard)
+
+
 def test_an_interrupted_index_keeps_what_it_had_finished(photos, model, tmp_path, monkeypatch):
     add = IndexFolder.add
 

@@ -76,7 +76,6 @@ READ = {
     "numbered columns": (table("file,caption,Caption 2,caption_3\na.jpg,x,,z"), {}, ["x", "z"]),
     "lists in cells": (table("file,caption\na.jpg,\"['w', 'x']\"\nb.jpg,['y' 'z']"), {}, ["w", "x", "y", "z"]),
     "brackets that are text": (table("file,caption\na.jpg,[sic] x [1]\nb.jpg,#N/A"), {}, ["[sic] x [1]"]),
-    "rows joined by a quote": (table('file,caption\na.jpg,"big\nb.jpg,27"\nb.jpg,x'), {}, ["x"]),
     "a chosen column": (table("file,title,description\na.jpg,IMG_1,x"), {"caption_column": "description"}, ["x"]),
     "a chat": ({"a.jpg": None, "chat.json": json.dumps(CHAT)}, {"caption_column": "chat"}, ["x"]),
     "sidecars": (
@@ -132,6 +131,10 @@ REFUSED = {
     "containers": (["photos/a.jpg", "batch 2/b.jpg", "DCIM/100APPLE/c.jpg"], "no captions"),
     "one folder": (["holiday/a.jpg", "holiday/b.jpg"], "--label-column folder"),
     "two tables": (table("file,caption\na.jpg,x") | {"old/t.csv": "file,caption\na.jpg,y"}, "several tables"),
+    "a damaged table": (
+        {"a/1.jpg": None, "a/t.csv": "file,text\n1.jpg,x", "b/1.jpg": None, "b/t.csv": "1.jpg,y"},
+        "t.csv has no header",
+    ),
     "a damaged piece": ({"0.parquet": parquet({"image": embedded(0), "text": ["x"]}), "1.parquet": "PAR"}, "1.parquet"),
 }
 SPLIT_LAYOUTS = {
@@ -143,6 +146,7 @@ SPLIT_LAYOUTS = {
     "blanks": table("file,caption,split\na.jpg,x,\nb.jpg,y,test"),
     "a flag": table("file,caption,is_train\na.jpg,x,1\nb.jpg,y,0"),
     "paths": {"train/a.jpg": None, "test/b.jpg": None, "t.csv": "file,caption\ntrain/a.jpg,x\ntest/b.jpg,y"},
+    "a trial": {"train/a.jpg": None, "test/b.jpg": None, "test.csv": "file,text\ntrain/a.jpg,x\ntest/b.jpg,y"},
     "tables": {"a.jpg": None, "b.jpg": None, "train.csv": "file,text\na.jpg,x", "test.csv": "file,text\nb.jpg,y"},
     "parquet": {
         f"data/{split}-00000-of-00001.parquet": parquet({"image": embedded(number), "text": [split]})
@@ -181,6 +185,12 @@ def test_shards_have_splits_too(tmp_path, names):
         train_split(str(tmp_path))
     assert list(train_split({"path": str(tmp_path), "split": "test"}).pooled.all_captions()) == ["caption 1"]
     assert grounding.check(tmp_path)["samples"] == 2
+
+
+def test_splits_inside_a_shard_are_not_merged(tmp_path):
+    members = [(f"{split}/{name}", data) for n, split in enumerate(("train", "test")) for name, data in pairs([n])]
+    with pytest.raises(GroundingError, match=r"splits test, train.*--split"):
+        train_split(str(write_tar(tmp_path / "all.tar", members)))
 
 
 @given(st.lists(st.text(min_size=1).filter(lambda text: "\0" not in text), min_size=1, max_size=4))

@@ -1,21 +1,21 @@
 """What counts as a caption, wherever it comes from."""
 
 import ast
-import json
 import re
 import warnings
 from contextlib import suppress
 from typing import Any
 
 from grounding_datasets.common.errors import GroundingError
+from grounding_datasets.common.files import parse_json
 
 MAX_CAPTION_CHARACTERS = 10_000
 TEXT_SUFFIXES = ("txt", "text", "caption")
 # The keys under which other tools put the text when a caption is an object.
 _TEXT_KEYS = ("raw", "caption", "text")
 _QUOTED = r"""'(?:[^'\\\n]|\\.)*+'|"(?:[^"\\\n]|\\.)*+\""""
-# What spreadsheets and pandas write where there is no value.
-_NO_VALUE = re.compile(r"#(N/A|REF!|VALUE!|NAME\?|DIV/0!|NULL!|NUM!|ERROR!)|nan|NaN|NULL|N/A|<NA>|\[\]")
+# What pandas and databases write where there is no value.
+_NO_VALUE = re.compile(r"nan|NaN|NULL|N/A|<NA>|\[\]")
 
 
 class BadCaption(GroundingError):
@@ -56,8 +56,8 @@ def captions_in_cell(cell: Any) -> list[Any]:
 
 
 def _parse_list(text: str) -> list[Any]:
-    with suppress(ValueError, RecursionError):
-        return json.loads(text)
+    with suppress(ValueError):
+        return parse_json(text)
     # String by string, because NumPy writes no commas, and Python would join its strings into one.
     if re.fullmatch(rf"\[\s*+(?:(?:{_QUOTED})[\s,]*+)*+\]", text):
         with suppress(ValueError, SyntaxError), warnings.catch_warnings(action="ignore"):

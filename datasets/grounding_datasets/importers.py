@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from grounding_datasets import images
 from grounding_datasets.captions import (
     MAX_CAPTION_CHARACTERS,
     TEXT_SUFFIXES,
@@ -22,7 +21,6 @@ from grounding_datasets.tables import WORKBOOK_SUFFIXES, Row, read_rows
 
 # IMAGE#N, then the caption. A spreadsheet may have changed the tab, and added quotes.
 _FLICKR_LINE = re.compile(r'\s*"?([^\t,;"]+\.\w+)#\d+"?[\s,;]+(?:"((?:[^"]|"")*)"|([^\t]*))\s*')
-_ROW_INSIDE_CELL = re.compile(rf"\n[^\n,;\t|]*\.({'|'.join(images.SUFFIXES)})[,;\t|]", re.IGNORECASE)
 _WANTED = "an image column and a caption or label column (name yours with --image-column and --caption-column)"
 _NOT_A_NAME = "the label is a number or an id, not the name of a thing"
 
@@ -129,8 +127,6 @@ class TableReader:
 
     def _captions(self, row: Row, header: Header) -> list[Any]:
         cells = [row.cells[name] for name in header.captions if row.cells[name] is not None]
-        if any(isinstance(cell, str) and _ROW_INSIDE_CELL.search(cell) for cell in cells):
-            raise BadCaption("a stray quote has joined the rows below to this one; double it, or remove it")
         if cells or not header.label:
             return [caption for cell in cells for caption in captions_in_cell(cell)]
         labels = captions_in_cell(row.cells[header.label])

@@ -117,9 +117,11 @@ class Packer:
                 on_disk.append(entry)
         if not any(entry.split for entry in on_disk):
             names = part.listing.photos if part.listing and part.kind != "table" else (e.name for e in on_disk)
-            places = {} if part.split else splits.split_places(names)
+            places = {} if part.split and self.plan.splits else splits.split_places(names)
+            # A `train.csv` may draw on COCO's `val2014`, but a `test.csv` may just be someone's trial.
+            by_name = None if "test" in places.values() and splits.are_several(places.values()) else part.split
             for entry in on_disk:
-                entry.split = part.split or splits.split_at(entry.name, places)
+                entry.split = by_name or splits.split_at(entry.name, places)
         yield from on_disk
 
     def _selected(self) -> Iterator[tuple[Entry, Part, bool]]:

@@ -21,8 +21,9 @@ from grounding_datasets.common.cache import ensure_cached
 from grounding_datasets.common.errors import reason
 from grounding_datasets.common.files import cache_dir, digest, is_litter
 from grounding_datasets.locations import DamagedShard, ShardFile
+from grounding_datasets.splits import split_places
 
-INDEX_VERSION = 2
+INDEX_VERSION = 3
 MAX_TEXT_MEMBER_BYTES = 2**20
 NO_CAPTIONS = "\0"  # as the caption field: every image is a sample, and no caption is read
 CLASS_NUMBERS = "\0cls"  # as the caption field: the caption is what the .cls member holds
@@ -79,7 +80,8 @@ def build_index(shard: ShardFile, caption_field: str | None) -> Problem | None:
         shard.copy_path.unlink(missing_ok=True)  # Without an index, damage to an earlier copy would not show.
         with shard.open() as file:
             rows, problems, suffixes = _scan(file, shard.name, caption_field)
-        write_index(scratch, rows, {"problems": [asdict(problem) for problem in problems], "suffixes": suffixes})
+        splits = sorted(set(split_places(row["key"] for row in rows).values()))
+        write_index(scratch, rows, {"problems": list(map(asdict, problems)), "suffixes": suffixes, "splits": splits})
 
     try:
         ensure_cached(index_path(shard, caption_field), make)

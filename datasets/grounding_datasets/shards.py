@@ -16,6 +16,7 @@ from grounding_datasets.common.progress import bar, core_count, in_processes
 from grounding_datasets.locations import ShardFile, find_shards, require_shards
 from grounding_datasets.remote import is_remote
 from grounding_datasets.shard_index import Problem
+from grounding_datasets.splits import split_in
 
 MAX_BAD_SHARE = 0.05
 _BYTES_WORTH_A_PROCESS = 30e6
@@ -74,6 +75,17 @@ class Shards:
     @property
     def problems(self) -> list[Problem]:
         return [Problem(**problem) for shard in self.shards for problem in shard.notes["problems"]]
+
+    def require_one_split(self) -> None:
+        """Refuse shards whose members' names put test images beside others, unless the shards' own names say more."""
+        unnamed = [shard for shard in self.shards if not split_in(Path(shard.file.name).name)]
+        found = sorted({split for shard in unnamed for split in shard.notes["splits"]})
+        if "test" in found and len(found) > 1:
+            name = next(shard.file.name for shard in unnamed if "test" in shard.notes["splits"])
+            raise GroundingError(
+                f"The shards, {name} among them, have members in the splits {', '.join(found)}, which would be mixed. "
+                "Extract the files, and pack their folder with --split."
+            )
 
     def locate(self, samples: Iterable[int]) -> list[tuple[Shard, int]]:
         numbers = np.fromiter(samples, np.int64)

@@ -76,6 +76,8 @@ class Plan:
             "class folders": f"the folders' names ({texts}) are the labels",
         }[self.parts[0].kind]
         shown = self.source if remote.is_remote(self.source) else _file_name(os.path.abspath(self.source))
+        if shown == names:
+            origin = f"a {self.parts[0].kind}"
         lines = [f"{shown}: {origin}."]
         if self.is_shards and (listing := self.parts[0].listing):
             lines += stored_plan(listing.folder)
@@ -163,6 +165,9 @@ def _plan_folder(listing: Listing, columns: Columns, images_elsewhere: bool) -> 
     if sidecars and columns.caption in SIDECAR_SUFFIXES:
         candidates = []
     tables = [name for name in candidates if _lists_images(folder / name, columns)]
+    # One that cannot be read must not pass for notes, if its namesakes in other folders are tables.
+    table_names = set(map(os.path.basename, tables))
+    tables = [name for name in candidates if os.path.basename(name) in table_names]
     tables = [name for name in tables if stem_of(os.path.basename(name)) == "metadata"] or tables
     if tables and sidecars:
         example = next(iter(sidecars.values()))[0]

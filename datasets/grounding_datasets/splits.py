@@ -98,7 +98,7 @@ def require_choice(source: str, found: Collection[str | None], wanted: str | Non
     if not wanted and are_several(found):
         raise UsageError(
             f"{source} holds the splits {', '.join(named)}, and taking them together would mix test images with "
-            f"training images. Choose with --split (in a config, split:), as in {named[-1]} or {'+'.join(named[:2])}."
+            f"training images. Choose with --split (in a config, split:), as in {named[-1]}; A+B takes two."
         )
     for name in wanted.split("+") if wanted and wanted not in named else []:
         if not any(is_selected(split, name.strip()) for split in found):

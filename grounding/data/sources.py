@@ -101,6 +101,8 @@ def open_split(config: Config, name: str) -> Split:
             by_field.setdefault(source.caption_field, []).extend(locations)
         parts = [open_shards(locations, caption_field, limit) for caption_field, locations in by_field.items()]
         split.sources, split.weights = [Shards.joined(parts)], [1.0]
+    if not any(source.split for source, _ in opened):
+        split.pooled.require_one_split()
     skipped = split.skipped
     skipped += [without_secrets(problem.message) for problem in split.pooled.problems]
     if skipped:
