@@ -97,7 +97,7 @@ def simulate(design: str, regime: str, seeds: int, repeats: int, gain: float = 0
 
 def rates(estimates: list[Estimate], truth: float) -> Rates:
     verdicts = np.array([judge(estimate, estimate.p, MARGIN) for estimate in estimates])
-    covered = np.mean([abs(estimate.delta - truth) <= estimate.half_width for estimate in estimates])
+    covered = np.mean([low <= truth <= high for low, high in (estimate.interval for estimate in estimates)])
     return Rates(covered, np.mean(verdicts == "helps"), np.mean(verdicts == "no effect"), truth)
 
 

@@ -41,17 +41,19 @@ def build(source: Path, study: Path) -> int:
     arms = {name: arm.model_dump() | {"trained": True} for name, arm in STANDARD_ARMS.items()}
     arms["grounded"]["controls"].append("base")
     overrides = {"seeds": list(range(5)), "arms": arms, "verdict": {"primary": "piqa"}}
-    (study / "config.yaml").write_text(grounding.load_config(source / "config.yaml", overrides).to_yaml())
+    config = grounding.load_config(source / "config.yaml", overrides)
+    (study / "config.yaml").write_text(config.to_yaml())
     write_json(study / "inputs.json", json.loads((source / "inputs.json").read_text()) | {"leaks": audit.findings()})
     write_jsonl(study / "questions.jsonl", question_texts(tasks))
     for arm in arms:
         graded = {task.name: grade(task, RandomScorer()) for task in tasks}
-        rows = [row for own, _ in graded.values() for row in own]
-        summary = read_summary(template) | {"tasks": {name: own for name, (_, own) in graded.items()}}
+        rows = [row for task_rows, _ in graded.values() for row in task_rows]
+        summary = read_summary(template) | {"tasks": {name: figures for name, (_, figures) in graded.items()}}
         for seed in range(5):
             run = shutil.copytree(
                 template, study / f"runs/{arm}/{seed}", ignore=shutil.ignore_patterns("*.safetensors")
             )
+            (run / "config.yaml").write_text(config.for_run(arm, seed).to_yaml())
             for number in RandomScorer.rng.integers(len(rows), size=len(rows) // 10):
                 if rows[number]["correct"] is not None:
                     rows[number]["correct"] = not rows[number]["correct"]

@@ -63,9 +63,7 @@ def test_one_seed_of_symmetric_differences_is_scipys_t_test():
 @pytest.mark.parametrize("count", [0, 1, 2, 5, 12, 40])
 def test_a_few_differing_items_give_nearly_the_exact_binomial_limit(count):
     estimate = paired_estimate((np.arange(1000) < count)[None] * 1.0, Clustering(np.arange(1000)))
-    assert estimate.delta + estimate.half_width == pytest.approx(
-        stats.binomtest(count, 1000).proportion_ci().high, rel=0.08
-    )
+    assert estimate.interval.high == pytest.approx(stats.binomtest(count, 1000).proportion_ci().high, rel=0.08)
 
 
 @pytest.mark.parametrize("flips", [0, 1, 2, 10])
@@ -73,7 +71,13 @@ def test_a_few_flipped_answers_do_not_narrow_the_interval(flips):
     d = np.zeros((1, 900))
     d[0, : 15 * flips : 15] = 1
     estimate = paired_estimate(d, Clustering(np.arange(900) // 15))
-    assert estimate.delta + estimate.half_width == pytest.approx(stats.binomtest(0, 60).proportion_ci().high)
+    assert estimate.interval.high == pytest.approx(stats.binomtest(0, 60).proportion_ci().high)
+
+
+def test_a_gain_in_each_of_few_clusters_is_found():
+    d = np.random.default_rng(0).normal(0.05, 0.02, (1, 14))
+    expected = stats.ttest_1samp(d[0], 0).confidence_interval()
+    assert paired_estimate(d, Clustering(np.arange(14))).interval.low == pytest.approx(expected.low, abs=0.003)
 
 
 def test_four_points_over_250_objects_are_found():
@@ -82,7 +86,7 @@ def test_four_points_over_250_objects_are_found():
         gain = 0.04 + np.repeat(rng.normal(0, 0.08, 250), 6) + rng.normal(0, 0.005, (5, 1))
         coins = rng.random((5, 1500))
         estimate = paired_estimate((coins < 0.1 + gain / 2) * 1.0 - (coins > 0.9 + gain / 2), clustering)
-        found += estimate.delta > estimate.half_width
+        found += estimate.interval.low > 0
     assert found >= 190
 
 

@@ -12,6 +12,7 @@ ALPHA = 0.05
 POWER = 0.8
 MOST_SEEDS = 200
 _Z = float(ndtri(1 - ALPHA / 2))
+_WIDE = 0.12  # Among a handful of clusters that visibly differ, an interval this wide is not widened for unseen ones.
 _SKEW_FACTOR = 2.2  # With it, k clusters that differ among many give nearly Poisson's exact upper limit for k.
 
 
@@ -68,7 +69,6 @@ class Noise:
     residual: float
     seeds: int
     clusters: float
-    unseen: float = 0.0  # the difference that clusters outside the sample could hold
 
     @property
     def variance(self) -> float:
@@ -87,12 +87,12 @@ class Noise:
     @property
     def detectable(self) -> float:
         """The smallest true difference that the interval would tell from zero four times in five."""
-        return max(self.half_width + float(stdtrit(self.df, POWER)) * math.sqrt(self.variance), self.unseen / 2)
+        return self.half_width + float(stdtrit(self.df, POWER)) * math.sqrt(self.variance)
 
     def with_seeds(self, seeds: int) -> "Noise":
         scale = self.seeds / seeds
         from_items = max(self.from_items - self.residual, 0) + self.residual * scale
-        return Noise(self.from_seeds * scale, from_items, self.residual * scale, seeds, self.clusters, self.unseen)
+        return Noise(self.from_seeds * scale, from_items, self.residual * scale, seeds, self.clusters)
 
     def seeds_to_detect(self, effect: float) -> int | None:
         """None if seed noise is unmeasured, or if the items are too few for any number of seeds."""
@@ -101,12 +101,26 @@ class Noise:
         return next(seeds for seeds in range(2, MOST_SEEDS + 1) if self.with_seeds(seeds).detectable <= effect)
 
 
+class Interval(NamedTuple):
+    low: float
+    high: float
+
+
 @dataclass(frozen=True)
 class Estimate:
     delta: float
     half_width: float | None  # None when there is only one cluster
     p: float
     noise: Noise | None  # None when no noise was seen or could be
+    unseen: float = 0.0  # the difference that clusters outside the sample could hold
+
+    @property
+    def interval(self) -> Interval | None:
+        """The 95% interval. An end that is past zero reaches `unseen` at least, so that a finding keeps its sign."""
+        if self.half_width is None:
+            return None
+        low, high = self.delta - self.half_width, self.delta + self.half_width
+        return Interval(low if low > 0 else min(low, -self.unseen), high if high < 0 else max(high, self.unseen))
 
 
 def paired_estimate(differences: np.ndarray, clustering: Clustering, bounded: bool = True) -> Estimate:
@@ -123,20 +137,16 @@ def paired_estimate(differences: np.ndarray, clustering: Clustering, bounded: bo
         from_seeds = float(differences.mean(1).var(ddof=1)) / seeds
         residual = sum(map(clustering.variance_of_mean, cells - cells.mean(0))) / (seeds * (seeds - 1))
     means, unseen = cells.mean(0), clustering.unseen if bounded else 0.0
-    noise = Noise(from_seeds, clustering.variance_of_mean(means), residual, seeds, clustering.effective_count, unseen)
+    noise = Noise(from_seeds, clustering.variance_of_mean(means), residual, seeds, clustering.effective_count)
     if noise.variance <= 1e-20:
         # Every cluster gave the same difference. That is not certainty: an unseen cluster might give another.
         sign_test = min(1.0, 2 * 0.5**clustering.effective_count) if delta else 1.0
         return Estimate(delta, unseen * (1 + abs(delta)) if bounded else None, sign_test, None)
-    # The t interval is too narrow for a difference that sits in few clusters, whether the sample has some or none.
+    # The t interval is too narrow for a difference that sits in few clusters.
     error = math.sqrt(noise.variance)
-    half_width = max(noise.half_width, _Z * error + _SKEW_FACTOR * clustering.skew_of_mean(means), unseen - abs(delta))
-    return Estimate(delta, half_width, float(2 * stdtr(noise.df, -abs(delta) / error)), noise)
-
-
-class Interval(NamedTuple):
-    low: float
-    high: float
+    half_width = max(noise.half_width, _Z * error + _SKEW_FACTOR * clustering.skew_of_mean(means))
+    unseen = max(min(unseen, _WIDE), unseen - 2 * half_width)
+    return Estimate(delta, half_width, float(2 * stdtr(noise.df, -abs(delta) / error)), noise, unseen)
 
 
 def share_interval(values: np.ndarray, clustering: Clustering) -> Interval:
@@ -175,8 +185,9 @@ def holm(p_values: Sequence[float]) -> list[float]:
 
 def judge(estimate: Estimate, adjusted_p: float, margin: float) -> str:
     """The word for one contrast, from its numbers alone."""
-    if estimate.half_width is None:
+    if estimate.interval is None:
         return "inconclusive"
-    if abs(estimate.delta) > estimate.half_width and adjusted_p < ALPHA:
+    low, high = estimate.interval
+    if (low > 0 or high < 0) and adjusted_p < ALPHA:
         return "helps" if estimate.delta > 0 else "hurts"
-    return "no effect" if abs(estimate.delta) + estimate.half_width < margin else "inconclusive"
+    return "no effect" if -margin < low and high < margin else "inconclusive"

@@ -126,10 +126,10 @@ class Evidence:
 
 
 def _difference(estimate: Estimate, bound: float = np.inf) -> Difference:
-    delta, half = estimate.delta, estimate.half_width
-    if half is None:
-        return Difference(delta=delta, low=None, high=None)
-    return Difference(delta=delta, low=max(delta - half, -bound), high=min(delta + half, bound))
+    if estimate.interval is None:
+        return Difference(delta=estimate.delta, low=None, high=None)
+    low, high = estimate.interval
+    return Difference(delta=estimate.delta, low=max(low, -bound), high=min(high, bound))
 
 
 def _scores(part: Part) -> Iterator[Score]:
