@@ -208,7 +208,7 @@ def test_a_workbook_is_read_like_a_table(tmp_path):
     book.active.append(["Notes"])
     for name, rows in {
         "captions": [["Holiday"], [], [None, "Photo", "Caption"], [None, 1, 'a "red", ball'], [], [None, "3.jpg", "x"]],
-        "questions": [["Context", "Choices", "Label"], ["Snow is", "hot|cold", 1]],
+        "questions": [["Context", "Choices", "Label"], ["Snow is", "hot|cold", "cold"]],
     }.items():
         sheet = book.create_sheet(name)
         for row in rows:

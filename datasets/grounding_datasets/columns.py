@@ -58,7 +58,8 @@ class Columns:
             return tuple(name for name in wanted if name in names)
 
         def numbered(stems: Sequence[str]) -> list[tuple[str, ...]]:
-            families = (tuple(name for name in names if re.fullmatch(rf"{stem}[_.#]*\d*", name)) for stem in stems)
+            ordered = sorted(names, key=lambda name: (len(name), name))  # `caption_10` follows `caption_9`.
+            families = (tuple(name for name in ordered if re.fullmatch(rf"{stem}[_.#]*\d*", name)) for stem in stems)
             return list(filter(None, families))
 
         rivals: tuple[str, ...] = ()

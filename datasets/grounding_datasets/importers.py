@@ -1,6 +1,7 @@
 """Reads the forms in which people keep captioned images. Every input row becomes an `Entry` or a `Rejected`."""
 
 import re
+import unicodedata
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -145,7 +146,7 @@ def _split(header: Header, row: Row) -> str | None:
     if header.split is None:
         return None
     cell = row.cells.get(f"{header.split}_name", row.cells[header.split])
-    value = "" if cell is None else str(cell).strip()
+    value = "" if cell is None else unicodedata.normalize("NFKC", str(cell)).strip().rstrip(".")
     if header.split.startswith("is_"):
         named = split_in(header.split)
         other = "test" if named == "train" else "train"

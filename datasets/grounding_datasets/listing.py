@@ -1,6 +1,7 @@
 """Everything in a folder, sorted into images, their sidecar files, shards and the rest."""
 
 import os
+import re
 import unicodedata
 from collections import defaultdict
 from dataclasses import dataclass, field
@@ -61,7 +62,8 @@ class Listing:
         shards = shards_in(self.folder) or [str(self.folder / name) for name in self.others if is_shard_name(name)]
         if (self.folder / MANIFEST).exists() or not self.photos:
             return shards
-        are_sheets = all("/" not in name and suffix_of(name) == "png" for name in self.photos)
+        are_numbered = any(re.search(r"(?<!\d)0+\.t[\w.]+$", shard) for shard in shards)
+        are_sheets = all("/" not in name and (are_numbered or suffix_of(name) == "png") for name in self.photos)
         return shards if are_sheets and len(self.photos) <= len(shards) and not self.companions else []
 
 

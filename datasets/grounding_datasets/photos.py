@@ -76,6 +76,9 @@ def find_photos(sources: Iterable[str]) -> Found:
                 patterns += inside
             elif listing.photos or listing.unreadable:
                 found.photos += [Photo(os.path.join(folder, file)) for file in listing.photos]
+                archives = [os.path.join(folder, file) for file in listing.others if is_shard_name(file)]
+                reason = "an archive beside photos is read only if it is named"
+                found.skipped += [{"path": archive, "key": None, "reason": reason} for archive in archives]
             else:
                 raise GroundingError(f"{name} holds no images and no shards. Check the path.")
             for place, why in listing.unreadable.items():

@@ -5,6 +5,7 @@ A source that can be read in two ways is refused, with the option that settles i
 
 import os
 import re
+import tarfile
 from collections import defaultdict
 from dataclasses import dataclass, field
 from itertools import islice
@@ -76,7 +77,7 @@ class Plan:
             "class folders": f"the folders' names ({texts}) are the labels",
         }[self.parts[0].kind]
         shown = self.source if remote.is_remote(self.source) else _file_name(os.path.abspath(self.source))
-        if shown == names:
+        if shown == names and not self.parts[0].listing:
             origin = f"a {self.parts[0].kind}"
         lines = [f"{shown}: {origin}."]
         if self.is_shards and (listing := self.parts[0].listing):
@@ -105,7 +106,7 @@ def plan_source(source: str, columns: Columns, images_elsewhere: bool = False) -
             parts, left_over = _plan_folder(list_folder(Path(name)), columns, images_elsewhere)
             plan.parts += parts
             plan.left_over += [os.path.join(name, file) for file in left_over]
-        elif is_shard_name(name) or (remote.is_remote(name) and not is_parquet_name(name)):
+        elif _is_shard(name):
             plan.parts.append(Part("shard", name))
         elif remote.is_remote(name) or os.path.exists(name):
             plan.parts.append(Part("table", name))
@@ -117,6 +118,14 @@ def plan_source(source: str, columns: Columns, images_elsewhere: bool = False) -
     if not plan.is_shards and not re.search(r"[*{]", source):
         _require_one_reading(plan)
     return plan
+
+
+def _is_shard(name: str) -> bool:
+    if remote.is_remote(name):
+        return not is_parquet_name(name)
+    if is_shard_name(name) or name.lower().endswith(_TABLE_SUFFIXES):
+        return is_shard_name(name)
+    return os.path.isfile(name) and tarfile.is_tarfile(name)
 
 
 def _name_splits(plan: Plan) -> None:
