@@ -2,6 +2,7 @@
 
 import hashlib
 import importlib.util
+import logging
 import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -19,15 +20,15 @@ from grounding_datasets.common.errors import GroundingError, UsageError, reason,
 
 @contextmanager
 def quiet() -> Iterator[None]:
-    """Silence transformers' warnings and progress bars, and then restore the caller's settings."""
-    verbosity = transformers.logging.get_verbosity()
-    transformers.logging.set_verbosity_error()
-    hook = transformers.logging.set_tqdm_hook(lambda bar, args, options: bar(*args, **options | {"disable": True}))
-    try:
+    """Silence the model libraries' warnings and progress bars, and then restore the caller's settings."""
+    with ExitStack() as stack:
+        transformers.logging.get_verbosity()  # which sets up its logger, if nothing has yet
+        for logger in map(logging.getLogger, ("transformers", "open_clip")):
+            stack.callback(logger.setLevel, logger.level)
+            logger.setLevel(logging.ERROR)
+        hook = transformers.logging.set_tqdm_hook(lambda bar, args, options: bar(*args, **options | {"disable": True}))
+        stack.callback(transformers.logging.set_tqdm_hook, hook)
         yield
-    finally:
-        transformers.logging.set_tqdm_hook(hook)
-        transformers.logging.set_verbosity(verbosity)
 
 
 @contextmanager

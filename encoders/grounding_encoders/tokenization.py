@@ -34,7 +34,8 @@ def require_vocabulary(tokenizer: Any, name: str) -> None:
 
 def train_tokenizer(captions: Iterable[str], vocab_size: int, out: Path, masked: bool = False) -> None:
     """Train and save a byte-level BPE, which has no unknown token. It adds the special tokens as training does."""
-    special, around, template, more = [START, END], [(START, 0)], f"{START} $A", {}
+    special: list[Any] = [START, END]
+    around, template, more = [(START, 0)], f"{START} $A", {}
     if masked:
         more = {"mask_token": AddedToken(MASK, lstrip=True), "pad_token": PAD}
         special, around, template = [*special, *more.values()], [*around, (END, 1)], f"{template} {END}"

@@ -134,7 +134,8 @@ class CausalScorer(BaseScorer):
             inputs["attention_mask"] = torch.where(visible, 0.0, torch.finfo(torch.float32).min).unsqueeze(1)
             depths = [tree.depths + [0] * (size - len(tree)) for tree in trees]
             inputs["position_ids"] = torch.tensor(depths, device=device)
-        windows, nodes = [], []
+        windows: list[Window] = []
+        nodes: list[int] = []
         for row, tree in enumerate(trees):
             for sequence, path in tree.paths.items():
                 for window in by_inputs[sequence]:
@@ -146,7 +147,8 @@ class CausalScorer(BaseScorer):
 
     def _whole_pass(self, batch: list[Tokens], by_inputs: Readers) -> dict[Window, Result]:
         input_ids, length = torch.tensor(batch, device=self.lm.device), len(batch[0])
-        windows, nodes = [], []
+        windows: list[Window] = []
+        nodes: list[int] = []
         for end, inputs in enumerate(batch, start=1):
             for window in by_inputs[inputs]:
                 windows.append(window)
