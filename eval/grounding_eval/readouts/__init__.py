@@ -32,7 +32,7 @@ class Readouts:
     def scores(self, task: Task) -> list[np.ndarray]:
         """For each question, a score for each choice."""
         reader = self._reader(task)
-        answers = {}
+        answers: dict[int, np.ndarray] = {}
         for train, reported in splits(task):
             answers.update(zip(map(id, reported), reader.answer(train, reported), strict=True))
         return [answers[id(question)] for question in task.questions]

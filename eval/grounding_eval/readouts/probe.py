@@ -43,7 +43,7 @@ def noun_states(lm: Any, tokenizer: Any, names: list[str]) -> dict[str, np.ndarr
     for name, tokens, special in zip(names, encoded["input_ids"], encoded["special_tokens_mask"], strict=True):
         last = len(tokens) - 1 - special[::-1].index(0)
         alike[len(tokens), min(special.index(0) + article, last), last].append((name, tokens))
-    states = {}
+    states: dict[str, np.ndarray] = {}
     batches = [(span, batch) for (_, *span), group in alike.items() for batch in chunks(group, NAMES_AT_ONCE)]
     for (first, last), batch in bar("Reading nouns", batches):
         input_ids = torch.tensor([tokens for _, tokens in batch], device=lm.device)
