@@ -102,7 +102,7 @@ def test_a_limit_draws_from_the_whole_task_and_is_recorded():
 
 def test_examples_are_seeded_and_never_from_the_items_cluster(tmp_path):
     rows = [{"context": f"q{n}:", "choices": ["no", "yes"], "label": 1, "cluster": n // 2} for n in range(40)]
-    path = str(write_rows(tmp_path / "t.jsonl", rows))
+    path = f"{write_rows(tmp_path / 't.jsonl', rows)}?labels=0"
     task, wrong = load_tasks([path, f"{path}:random_labels"], shots=5)
     for number, (question, control) in enumerate(zip(task.questions, wrong.questions, strict=True)):
         *examples, own = question.requests[0][0].split("\n\n")
