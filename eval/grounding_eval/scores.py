@@ -118,7 +118,7 @@ def _read_quickly(path: Path) -> pa.Table | None:
 
 def _read_loosely(path: Path) -> pa.Table:
     """Parse rows from other programs, which may have numbers for names. Slower, and it names a faulty line."""
-    rows, measures = [], set()
+    rows, measures = [], set[str]()
     for row in read_rows(path, bool, ""):
         missing = [
             name for name in REQUIRED if name not in row.cells or (name != "correct" and row.cells[name] is None)

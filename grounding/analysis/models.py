@@ -12,7 +12,7 @@ from grounding_datasets.common.errors import GroundingError, UsageError
 from grounding_eval.scores import Scores, read_scores, require_same_questions
 from grounding_eval.statistics import paired_estimate, share_interval
 
-_WITHOUT_ITEMS = ("spearman", "bleu")  # measures of a whole task
+_WITHOUT_ITEMS = ("spearman",)  # measures of a whole task
 
 
 class ModelScore(TypedDict):

@@ -36,9 +36,9 @@ class Evidence:
 
     def analyze(self, controls: Mapping[str, Sequence[str]], untouched: Sequence[str] = ()) -> Analysis:
         """Judge each arm of `controls` against all that it lists. To help, it must beat the `untouched` arms too."""
-        contrasts, verdicts = [], []
+        contrasts, verdicts = list[Contrast](), list[ArmVerdict]()
         for arm, its_controls in controls.items():
-            rivals = [name for name in dict.fromkeys([*its_controls, *untouched]) if name != arm]
+            rivals = dict.fromkeys([*its_controls, *untouched])
             by_rival = [self.contrasts(arm, name, name in its_controls) for name in rivals]
             for against_each in zip(*by_rival, strict=True):
                 contrasts += against_each

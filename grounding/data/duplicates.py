@@ -53,7 +53,7 @@ def _candidates(held_out: np.ndarray, train: np.ndarray) -> dict[int, list[int]]
         return {}
     # A k-d tree cannot split equal points, so each set of colors goes in once.
     colors, color_of = np.unique(held_out["colors"][usable], axis=0, return_inverse=True)
-    having = defaultdict(list)
+    having: dict[int, list[int]] = defaultdict(list)
     for image, color in zip(usable.tolist(), color_of.ravel().tolist(), strict=True):
         if len(having[color]) < 16 * _NEIGHBORS:
             having[color].append(image)

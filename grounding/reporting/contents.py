@@ -21,7 +21,7 @@ from grounding_datasets.common.secrets import without_secrets, without_secrets_i
 from grounding_eval.scores import Scores, column_of
 
 REPORT_FORMAT = 2
-_OTHER_MEASURES = ["acc", "acc_norm", "acc_prior", "acc_paired", "acc_single", "prompt_spread", "spearman", "bleu"]
+_OTHER_MEASURES = ["acc", "acc_norm", "acc_prior", "acc_paired", "acc_single", "prompt_spread", "spearman"]
 _OTHER_MEASURES += ["perplexity", "word_perplexity", "bits_per_byte", "truncated"]
 _OTHER_MEASURES += [f"acc_{name}{part}" for name in READOUTS for part in ("", "_unstated")]
 

@@ -32,7 +32,7 @@ _STYLE: Any = {
 }
 # What metrics.jsonl holds besides loss terms and validation figures.
 _NOT_DRAWN = ("step", "loss", "gradient_norm", "logit_scale")
-_NOT_DRAWN_ENDINGS = ("_per_second", "_seconds", "/chance")
+_NOT_DRAWN_ENDINGS = ("_per_second", "_seconds", "/chance", "_low", "_high")
 _WIDTH = 7.5  # inches
 _LONGEST_LABEL = 44
 
