@@ -89,10 +89,11 @@ class Harness:
                 else:
                     logprobs[str(number)] = values
         metrics = [
-            {key.removesuffix(",none"): value for key, value in own.items()} for own in result["results"].values()
+            {key.removesuffix(",none"): value for key, value in figures.items()}
+            for figures in result["results"].values()
         ]
         names = [key for key in ("acc", "acc_norm", "word_perplexity", "bits_per_byte") if key in metrics[0]]
         return {
             "logprobs": logprobs,
-            "metrics": {key: sum(own[key] for own in metrics) / len(metrics) for key in names},
+            "metrics": {key: sum(figures[key] for figures in metrics) / len(metrics) for key in names},
         }

@@ -74,27 +74,27 @@ def main() -> None:
         if batched:
             theirs[size] = in_new_process(run_harness, options.model, options.device, batched, size)
     table = []
-    for name, own in ours.items():
+    for name, measured in ours.items():
         times = {size: round(run[name]["seconds"], 2) for size, run in theirs.items() if name in run}
         best = theirs[min(times, key=times.get)][name]
-        assert own["logprobs"].keys() == best["logprobs"].keys()
+        assert measured["logprobs"].keys() == best["logprobs"].keys()
         gaps = [
             abs(a - b)
-            for item, row in own["logprobs"].items()
+            for item, row in measured["logprobs"].items()
             for a, b in zip(row, best["logprobs"][item], strict=True)
         ]
         table.append(
             {
                 "task": name,
-                "items": len(own["logprobs"]),
-                "seconds": round(own["seconds"], 2),
+                "items": len(measured["logprobs"]),
+                "seconds": round(measured["seconds"], 2),
                 "harness_seconds_by_batch_size": times,
-                "speedup": round(best["seconds"] / own["seconds"], 2),
+                "speedup": round(best["seconds"] / measured["seconds"], 2),
                 "largest_logprob_gap": float(f"{max(gaps):.2g}"),
                 "metrics": {
-                    key: [round(own["metrics"][key], 5), round(value, 5)] for key, value in best["metrics"].items()
+                    key: [round(measured["metrics"][key], 5), round(value, 5)] for key, value in best["metrics"].items()
                 },
-                "peak_gb_so_far": [round(own["peak_gb"], 2), round(best["peak_gb"], 2)],
+                "peak_gb_so_far": [round(measured["peak_gb"], 2), round(best["peak_gb"], 2)],
             }
         )
         print(json.dumps(table[-1]), flush=True)

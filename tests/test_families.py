@@ -42,7 +42,7 @@ def text_only(lm, examples):
     st.lists(st.lists(st.integers(4, 9), max_size=30), min_size=1, max_size=9), st.floats(0.01, 1), st.integers(0, 9)
 )
 def test_masking_hides_exactly_what_it_asks_for(words, share, seed):
-    texts = [[0, *own, 1] for own in words]
+    texts = [[0, *middle, 1] for middle in words]
     for text, (inputs, places, targets) in zip(texts, MaskedTokens(0, 2, 1, share).on(texts, seed), strict=True):
         assert [place for place, token in enumerate(inputs) if token != text[place]] == list(places)
         assert {inputs[place] for place in places} <= {2} and targets == [text[place] for place in places]
@@ -130,7 +130,7 @@ def test_an_encoder_decoder_scores_as_the_harness_does(tmp_path):
     lm, tokenizer = load(tmp_path, "t5", **T5)
     asked = [request for request in requests() if request[0]]
     peer = HFLM(lm, tokenizer=tokenizer, backend="seq2seq", device="cpu", add_bos_token=True)
-    expected = [score for score, _ in peer.loglikelihood([Instance("loglikelihood", {}, own, 0) for own in asked])]
+    expected = [score for score, _ in peer.loglikelihood([Instance("loglikelihood", {}, each, 0) for each in asked])]
     for plain in (False, True):
         assert logprobs(scorer_for(lm, tokenizer, plain), asked) == pytest.approx(expected, abs=2e-3)
 
@@ -167,7 +167,7 @@ def test_what_a_family_cannot_do_is_refused_before_training(tmp_path, shared_dat
 def test_a_packed_row_keeps_each_texts_band(tmp_path):
     lm, _ = load(tmp_path, "gpt_neo", attention_types=[[["local"], 1]], num_hidden_layers=1, window_size=3)
     texts = [[[0, first, 6, 7, 8, 1], [0, 9, 1]] for first in (5, 50)]
-    states = [model.encode_text(batch.text) for model, batch in (text_only(lm, NextToken().on(own)) for own in texts)]
+    states = [model.encode_text(batch.text) for model, batch in (text_only(lm, NextToken().on(row)) for row in texts)]
     assert len(text_only(lm, NextToken().on(texts[0]))[1].text.tokens) == 1
     assert (states[0] != states[1]).any(1).tolist() == [False, True, True, True] + [False] * 5
 
@@ -179,7 +179,7 @@ def test_the_balance_loss_is_transformers_own_for_each_layer(tmp_path):
     terms = balance.compare(*balance.features(model, batch, model(batch)), None, Distributed())
     alone = [lm(torch.tensor([caption]), output_router_logits=True).router_logits for caption in CAPTIONS]
     layers = [torch.cat(logits) for logits in zip(*alone, strict=True)]
-    torch.testing.assert_close(terms["balance"], sum(load_balancing_loss_func((own,), 4, 1) for own in layers) / 2)
+    torch.testing.assert_close(terms["balance"], sum(load_balancing_loss_func((layer,), 4, 1) for layer in layers) / 2)
     torch.testing.assert_close(terms["experts/1/2"], (layers[1].argmax(1) == 2).float().mean())
 
 
@@ -197,9 +197,9 @@ def test_an_export_gives_the_same_scores_in_transformers(tmp_path, name):
     lm, tokenizer = auto.from_pretrained(tmp_path / "lm"), transformers.AutoTokenizer.from_pretrained(tmp_path / "lm")
     row = read_rows(tmp_path / "run/scores.jsonl")[0]
     text = f"{row['prompt']} {row['item']} is" + " <|mask|>" * (name == "masked")
-    chances = lm(torch.tensor([tokenizer.encode(text)])).logits[0, -2 if name == "masked" else -1].log_softmax(0)
+    predicted = lm(torch.tensor([tokenizer.encode(text)])).logits[0, -2 if name == "masked" else -1].log_softmax(0)
     colors = tokenizer.encode(" red green blue yellow", add_special_tokens=False)
-    assert sorted(row["logprobs"]) == pytest.approx(sorted(chances[colors].tolist()), abs=1e-4)
+    assert sorted(row["logprobs"]) == pytest.approx(sorted(predicted[colors].tolist()), abs=1e-4)
     logged = find(read_rows(tmp_path / "run/metrics.jsonl"), step=7)
     if name == "switch":
         assert sum(logged[f"experts/0/{expert}"] for expert in range(4)) == pytest.approx(1)
