@@ -8,6 +8,7 @@ a frozen text tower.
 
 import argparse
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
 
@@ -36,10 +37,12 @@ def main() -> None:
     tokenizer = load_tokenizer(prepared.tokenizer)
     model = build_model(joint, tokenizer, prepared.image_width)
     with tempfile.TemporaryDirectory() as folder:
-        Trainer(joint, prepared, model, tokenizer, Path(folder), Distributed()).train()
-    teacher = Teacher("color", study.for_run("distilled", 0), prepared, prepared.vocabulary, model.eval(), tokenizer)
+        trainer = Trainer(joint, prepared, model, tokenizer, Path(folder), Distributed())
+        trainer.train()
+    teacher = Teacher("color", replace(trainer.run, config=study.for_run("distilled", 0)), prepared.vocabulary)
+    model.eval()
     with torch.no_grad():
-        evidence = {kind: getattr(teacher, kind)() for kind in ("text", "probe", "contrastive", "head", "pixels")}
+        evidence = {kind: measure() for kind, measure in teacher.evidence.items()}
     for kind in ("probe", "contrastive", "head"):
         evidence[f"pixels + 0.5 {kind} + 0.2 text"] = evidence["pixels"] + 0.5 * evidence[kind] + 0.2 * evidence["text"]
     rows = {words_of(noun): row for row, noun in enumerate(prepared.vocabulary.nouns)}

@@ -12,6 +12,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import FSDPModule, fully_shard
+from torch.distributed.tensor import DTensor, distribute_tensor
 
 from grounding_datasets.common.errors import UsageError
 from grounding_datasets.common.progress import launched_rank
@@ -29,7 +32,7 @@ class Distributed:
 
     @property
     def is_main(self) -> bool:
-        """Only the leader writes."""
+        """Only the main rank writes."""
         return self.rank == 0
 
     def barrier(self) -> None:
@@ -47,9 +50,9 @@ class Distributed:
         """The sum over ranks, through which gradients flow back to every rank."""
         return tensor if self.world_size == 1 else _AllReduce.apply(tensor)
 
-    def all_gather(self, own: Tensor, rows: slice, total_rows: int) -> Tensor:
+    def all_gather(self, local: Tensor, rows: slice, total_rows: int) -> Tensor:
         """Every rank's rows, with gradients. A sum of padded copies allows ranks to have unequal numbers."""
-        return self.all_reduce(nn.functional.pad(own, (0, 0, rows.start, total_rows - rows.stop)))
+        return self.all_reduce(nn.functional.pad(local, (0, 0, rows.start, total_rows - rows.stop)))
 
     def wrap(self, network: nn.Module, method: str) -> nn.Module:
         """The network to call so that gradients are averaged over the ranks."""
@@ -57,9 +60,6 @@ class Distributed:
             return network
         if method == "ddp":
             return nn.parallel.DistributedDataParallel(network, find_unused_parameters=True)
-        from torch.distributed.device_mesh import init_device_mesh
-        from torch.distributed.fsdp import fully_shard
-
         mesh = init_device_mesh(next(network.parameters()).device.type, (self.world_size,))
         for parameter in network.parameters():
             parameter.data = torch.atleast_1d(parameter.data)  # A scalar cannot be sharded.
@@ -80,34 +80,34 @@ class _AllReduce(torch.autograd.Function):
         return _AllReduce.apply(gradient)
 
 
-def whole(tensor: Tensor) -> Tensor:
+def full_tensor(tensor: Tensor) -> Tensor:
     """A sharded tensor put together, or any other as it is. Every rank must call it."""
-    return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
+    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
 
 
 def shaped_like(parameter: Any, values: Tensor) -> Tensor:
     """`values` in the parameter's shape, and sharded if it is."""
     values = values.reshape(parameter.shape)
-    if not hasattr(parameter, "placements"):
+    if not isinstance(parameter, DTensor):
         return values
-    from torch.distributed.tensor import distribute_tensor
-
     return distribute_tensor(values, parameter.device_mesh, parameter.placements, src_data_rank=None)
 
 
 @contextmanager
 def all_weights_present(network: Any) -> Iterator[None]:
-    """For using parts of a sharded network outside its forward pass. Its blocks gather their own weights."""
-    getattr(network, "unshard", bool)()
+    """Unshard an FSDP network, to use its parts outside its forward pass. Its blocks gather their own weights."""
+    if isinstance(network, FSDPModule):
+        network.unshard()
     yield
-    getattr(network, "reshard", bool)()
+    if isinstance(network, FSDPModule):
+        network.reshard()
 
 
 @cache
 def join(device_name: str) -> tuple[Distributed, str]:
     """This process's rank, and the device that it should use."""
-    number, count = launched_rank()
-    if count == 1:
+    rank, world_size = launched_rank()
+    if world_size == 1:
         return Distributed(), device_name
     device = choose_device(device_name)
     if device.type == "mps" or device.index is not None:
@@ -118,4 +118,4 @@ def join(device_name: str) -> tuple[Distributed, str]:
     if not dist.is_initialized():
         dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
         atexit.register(dist.destroy_process_group)
-    return Distributed(number, count, dist.new_group(backend="gloo", timeout=_LONGEST_WAIT)), str(device)
+    return Distributed(rank, world_size, dist.new_group(backend="gloo", timeout=_LONGEST_WAIT)), str(device)

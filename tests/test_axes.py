@@ -9,8 +9,6 @@ import torch.nn.functional as F
 
 import grounding
 from grounding.config.files import shipped_configs, sweep_points
-from grounding.model.building import teacher_lm
-from grounding.objectives import objective
 from grounding.training.loop import Trainer
 from grounding.training.stages.instruct import InstructionLoader
 from grounding_datasets.instructions import read_instructions
@@ -27,13 +25,12 @@ def test_the_distill_loss_is_the_divergence_from_the_teachers_own_logits(monkeyp
     monkeypatch.setitem(output_layer.LOGITS_AT_ONCE, "cpu", 20_000)
     teacher = {"config": {"model_type": "bloom", "hidden_size": 16, "initializer_range": 0.5}, "temperature": 2}
     trainer = trainer_for(ONE_TASK | {"model.teacher": teacher, "losses.distill": 1})
-    model = trainer.model
-    model.teacher = trainer.loader.teacher = teacher_lm(trainer.config.model, trainer.tokenizer)
-    (batch,) = trainer.loader.step(0).parts
-    ours = objective("distill").losses(model, batch, model(batch))["distill"]
+    model, distill = trainer.model, trainer.objectives["distill"]
+    (batch,) = trainer.loader.step(0).microbatches
+    ours = distill.losses(model, batch, model(batch))["distill"]
     own, taught = (
         torch.cat([lm(torch.tensor(text)).logits[0, :-1] for text in trainer.loader.samples(0)[1]]) / 2
-        for lm in (model.text, model.teacher.lm)
+        for lm in (model.text, distill.teacher.lm)
     )
     plain = 4 * F.kl_div(own.log_softmax(1), taught.softmax(1), reduction="batchmean")
     torch.testing.assert_close(ours, plain)
@@ -64,7 +61,10 @@ def test_only_the_answers_are_asked_for_under_every_template(tmp_path, masked):
     trainer = trainer_for(
         ONE_TASK | tower | {"instruct": INSTRUCT | {"data": str(tmp_path / "pairs.csv"), "max_tokens": 20}}
     )
-    examples, decode = InstructionLoader(trainer.loader, 7)._examples(0), trainer.tokenizer.decode
+    examples, decode = (
+        InstructionLoader(trainer.loader, trainer.prepared.instructions, 7)._examples(0),
+        trainer.run.tokenizer.decode,
+    )
     end = "" if masked else "<|end|>"
     assert {decode(own.targets) for own in examples} == {answer + end for answer in (" red", "red", " a b", "a b")}
     prompts = {decode(own.inputs[: own.places[0] + (not masked)]) for own in examples}

@@ -56,7 +56,7 @@ def trainer_for(overrides, ranks=ALONE):
 def gradients(overrides, ranks=ALONE):
     """With the loss terms."""
     trainer = trainer_for(overrides, ranks)
-    terms = trainer.accumulator.backpropagate(trainer.loader.step(0), trainer.stage.weights)
+    terms = trainer.accumulator.backpropagate(trainer.loader.step(0), trainer.weighted_objectives)
     found = {name: parameter.grad.view(parameter.shape) for name, parameter in trainer.model.named_parameters()}
     found |= {name: ranks.all_reduce(term) for name, term in terms.items()}
     return {name: tensor.flatten() for name, tensor in collected(found, ranks).items()}
@@ -65,7 +65,7 @@ def gradients(overrides, ranks=ALONE):
 def features_of_both_passes(overrides):
     trainer, seen = trainer_for(overrides), []
     trainer.accumulator.network.register_forward_hook(lambda _, __, output: seen.append(output[0]))
-    trainer.accumulator.backpropagate(trainer.loader.step(0), trainer.stage.weights)
+    trainer.accumulator.backpropagate(trainer.loader.step(0), trainer.weighted_objectives)
     return seen[: len(seen) // 2], seen[len(seen) // 2 :]
 
 
@@ -119,6 +119,30 @@ def test_a_cpu_trains_in_bf16_where_that_is_faster(tmp_path, monkeypatch, native
     assert training_dtype(lm, "auto") == getattr(torch, dtype)
 
 
+def reads_back(operation, args):
+    """Whether the host would wait for a GPU here. Indexing waits only if an index is a mask."""
+    if operation.overloadpacket in (torch.ops.aten.index, torch.ops.aten.index_put, torch.ops.aten.index_put_):
+        return any(index is not None and index.dtype in (torch.bool, torch.uint8) for index in args[1])
+    return bool({torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & set(operation.tags))
+
+
+@pytest.mark.parametrize(
+    ("action", "waits"),
+    [(lambda x: x[x > 0], True), (lambda x: x.sum().item(), True), (lambda x: x[torch.tensor([0, 1])], False)],
+)
+def test_the_check_for_values_read_back_can_fail(action, waits):
+    found = []
+
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+            found.append(reads_back(operation, args))
+            return operation(*args, **kwargs or {})
+
+    with Watch():
+        action(torch.ones(3))
+    assert any(found) == waits
+
+
 def test_a_step_reads_no_value_back_and_never_holds_all_logits(tmp_path, monkeypatch):
     monkeypatch.setattr("grounding_encoders.output_layer.LOGITS_AT_ONCE", {"cpu": 5000})
     trainer, waits, logit_rows = trainer_for(uneven_data(tmp_path) | {"train.accumulate": 2}), [], []
@@ -127,7 +151,7 @@ def test_a_step_reads_no_value_back_and_never_holds_all_logits(tmp_path, monkeyp
     class Watch(TorchDispatchMode):
         def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
             result = operation(*args, **kwargs or {})
-            if {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & set(operation.tags):
+            if reads_back(operation, args):
                 waits.append(str(operation))
             if isinstance(result, torch.Tensor) and result.shape[-1:] == (vocabulary,) and not operation.is_view:
                 logit_rows.append(result.numel() // vocabulary)
@@ -136,8 +160,7 @@ def test_a_step_reads_no_value_back_and_never_holds_all_logits(tmp_path, monkeyp
     step = trainer.loader.step(0)
     with Watch():
         trainer.take_step(step)
-    # Indexing waits only if the index is a mask, and then it calls nonzero.
-    assert set(waits) <= {"aten.index.Tensor"} and 0 < max(logit_rows) <= 5000 // vocabulary + 1 < step.tokens / 4
+    assert not waits and 0 < max(logit_rows) <= 5000 // vocabulary + 1 < step.tokens / 4
 
 
 def test_the_flop_count_is_torchs(tmp_path):
@@ -146,5 +169,5 @@ def test_the_flop_count_is_torchs(tmp_path):
     )
     for counter in (ours := FlopCounter()), (theirs := FlopCounterMode(display=False)):
         with counter:
-            trainer.accumulator.backpropagate(trainer.loader.step(0), trainer.stage.weights)
+            trainer.accumulator.backpropagate(trainer.loader.step(0), trainer.weighted_objectives)
     assert ours.total == theirs.get_total_flops() > 0

@@ -10,12 +10,14 @@ from hypothesis import strategies as st
 from open_clip.loss import ClipLoss, SigLipLoss
 
 import grounding
+from grounding.config.objectives import OBJECTIVES
 from grounding.distributed import Distributed
 from grounding.model.batch import Batch, Packing, Pairing, TextBatch, image_index, pack_rows
 from grounding.model.building import build_model
 from grounding.model.joint import JointModel
 from grounding.model.targets import NextToken
-from grounding.objectives import objective
+from grounding.objectives import attach_objectives, objective_class
+from grounding.objectives.base import Setup
 from grounding_encoders import layers, output_layer
 from grounding_encoders.hubness import HubCorrection
 from grounding_encoders.text import MASKABLE_ARCHITECTURES, load_language_model
@@ -32,8 +34,19 @@ def tokenizer(tmp_path_factory):
     return load_tokenizer(str(tiny_model(tmp_path_factory.mktemp("lm"))))
 
 
+def objective(name):
+    """One that has no parameters."""
+    return objective_class(name)(None)
+
+
+def test_the_table_of_objectives_says_what_each_needs():
+    assert {name: objective_class(name).needs for name in OBJECTIVES} == OBJECTIVES
+
+
 def joint_model(tokenizer, **overrides):
-    model = build_model(grounding.load_config(overrides=overrides).for_run("grounded", 0), tokenizer, 64).eval()
+    config = grounding.load_config(overrides=overrides).for_run("grounded", 0)
+    model = build_model(config, tokenizer, 64).eval()
+    attach_objectives(config.loss_weights(config.arm), Setup(config, model, tokenizer, 64))
     for parameter in model.bridge.head.parameters():
         torch.nn.init.normal_(parameter, std=0.2)  # A new head does nothing, and so could hide a leak.
     return model
@@ -46,8 +59,8 @@ def model(tokenizer):
 
 def batch_of(captions, packing=PACKED):
     images = torch.randint(256, (len(captions), 32, 32, 3), generator=torch.Generator().manual_seed(0))
-    seats = image_index([len(caption) - 1 for caption in captions], torch.as_tensor)
-    return Batch(TextBatch.of(NextToken().on(captions), packing, torch.as_tensor), images, seats)
+    index = image_index([len(caption) - 1 for caption in captions], torch.as_tensor)
+    return Batch(TextBatch.of(NextToken().on(captions), packing, torch.as_tensor), images, index)
 
 
 def pairing_of(image_ids, captions):
@@ -66,10 +79,11 @@ def test_contrastive_losses_and_gradients_equal_open_clips(tokenizer, name):
     captions = [[0, 5 + number, 1] for number in range(9)]
     batch, pairing = batch_of(captions), pairing_of(range(9), [[caption] for caption in captions])
     outputs = model(batch)
-    ours = objective(name).compare(*objective(name).features(model, batch, outputs), pairing, Distributed())[name]
+    loss = model.objectives[name]
+    ours = loss.compare(*loss.features(model, batch, outputs), pairing, Distributed())[name]
     features = model.image_features(outputs.image_tokens), model.text_features(batch.text, outputs.text_states)
     peer = SigLipLoss() if name == "siglip" else ClipLoss()
-    theirs = peer(*features, model.logit_scale, model.bridge.logit_bias)
+    theirs = peer(*features, model.logit_scale, loss.logit_bias if name == "siglip" else None)
     torch.testing.assert_close(ours, theirs)
     gradients = (
         torch.autograd.grad(loss, [*model.parameters()], retain_graph=True, allow_unused=True)
@@ -79,15 +93,31 @@ def test_contrastive_losses_and_gradients_equal_open_clips(tokenizer, name):
 
 
 @pytest.mark.parametrize("name", ["contrastive", "siglip"])
-def test_pairs_that_share_an_image_or_a_caption_are_not_negatives(name):
+def test_pairs_that_share_an_image_or_a_caption_are_not_negatives(tokenizer, name):
+    compare = joint_model(tokenizer, losses={"contrastive": 0, name: 1}).objectives[name].compare
+
     def loss(pairing):
         directions = 2 * torch.eye(3) - 1
         images, texts = torch.eye(3)[[0, 0, 1, 1, 2]], directions[[0, 0, 1, 1, 2, 2]]
-        return objective(name).compare(100 * images, texts, pairing, Distributed())[name]
+        return compare(100 * images, texts, pairing, Distributed())[name]
 
     assert loss(pairing_of([7, 7, 8, 9, 10], [[[1]], [[2]], [[3]], [[3]], [[4], [5]]])) < 1e-6
     assert loss(pairing_of([6, 7, 8, 9, 10], [[[1]], [[2]], [[3]], [[3]], [[4], [5]]])) > 0.1
     assert loss(pairing_of([7, 7, 8, 9, 10], [[[1]], [[2]], [[3]], [[6]], [[4], [5]]])) > 0.1
+
+
+@pytest.mark.parametrize(("name", "logit"), [("contrastive", 3.0), ("siglip", -math.log(4))])
+def test_the_chance_level_is_the_loss_of_the_best_constant_logit(tokenizer, name, logit):
+    compare = joint_model(tokenizer, losses={"contrastive": 0, name: 1}).objectives[name].compare
+    pairing = pairing_of(range(5), [[[number]] for number in range(5)])
+    terms = compare(torch.full((5, 1), logit), torch.ones(5, 1), pairing, Distributed())
+    torch.testing.assert_close(terms[f"{name}/chance"], terms[name])
+
+
+def test_a_tower_whose_padding_token_has_a_zero_embedding_can_train(tmp_path):
+    lm = load_language_model(str(tiny_model(tmp_path, "llama")))
+    lm.get_input_embeddings().weight.data[1] = 0
+    assert output_layer.OutputLayer(lm).scale == 1
 
 
 def test_a_batch_with_no_negatives_has_no_loss_and_finite_gradients():
@@ -115,7 +145,7 @@ def test_no_position_sees_the_future_or_another_sample_of_its_row(model):
         assert len(batch.text.tokens) == 1
         outputs = model(batch)
         blind = batch.text.predictors(outputs.text_states)
-        return torch.stack([blind, model.caption_states(blind, outputs.image_tokens, batch.seats)])
+        return torch.stack([blind, model.caption_states(blind, outputs.image_tokens, batch.image_index)])
 
     before, after = states([[0, 5, 6, 7, 8, 1], [0, 9, 1]]), states([[0, 5, 6, 70, 80, 1], [0, 9, 1]])
     moved = (before - after).abs().amax(-1) > 1e-6
@@ -158,7 +188,7 @@ def test_captions_that_share_one_pass_of_their_image_lose_the_same(model):
     captions = [[0, 5, 6, 1], [0, 9, 1], [0, 7, 8, 9, 1]]
     apart, shared = batch_of(captions), batch_of(captions)
     apart.images, shared.images = apart.images[[0, 0, 1]], shared.images[:2]
-    shared.seats = image_index([3 + 2, 4], torch.as_tensor)
+    shared.image_index = image_index([3 + 2, 4], torch.as_tensor)
     assert losses(model, shared) == pytest.approx(losses(model, apart), abs=1e-5)
 
 

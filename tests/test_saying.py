@@ -17,7 +17,8 @@ from scipy.special import log_softmax
 import grounding
 from grounding import UsageError
 from grounding.distributed import Distributed
-from grounding.objectives import objective
+from grounding.model.batch import Collator
+from grounding.model.targets import NextToken
 from grounding.training.loop import Trainer
 from grounding.training.stages.say.probe import fit_probe
 from grounding_datasets.nouns import mentions
@@ -231,16 +232,17 @@ def test_both_readouts_find_unstated_colors_only_with_the_right_images(tmp_path)
 
 def test_the_token_level_loss_equals_a_loop_over_tokens(tokenizer):  # noqa: F811
     model = joint_model(tokenizer, **{"losses.token_contrastive": 1, "model.text.config.n_layer": 2})
-    captions, loss = [[0, 5, 6, 1], [0, 9, 1], [0, 7, 8, 9, 1]], objective("token_contrastive")
+    captions, loss = [[0, 5, 6, 1], [0, 9, 1], [0, 7, 8, 9, 1]], model.objectives["token_contrastive"]
     batch = batch_of(captions)
-    outputs = model(batch)
+    batch.inputs[type(loss)] = loss.inputs(NextToken().on(captions), Collator(model.text, tokenizer, 64))
+    outputs = model(batch, loss.taps(model))
     ours = loss.compare(
         *loss.features(model, batch, outputs), pairing_of(range(3), [[c] for c in captions]), Distributed()
     )
     images, logits = model.image_features(outputs.image_tokens) * model.logit_scale, []
     for caption in captions:
         early = model.text(torch.tensor([caption]), output_hidden_states=True).hidden_states[1][0, 1:]
-        logits.append(F.normalize(model.bridge.token_projection(early), dim=-1) @ images.T)
+        logits.append(F.normalize(loss.projection(early), dim=-1) @ images.T)
     terms = []
     for own, rows in enumerate(logits):
         rivals = torch.cat([other[:, own] for other in logits if other is not rows])

@@ -10,7 +10,9 @@ from grounding import GroundingError
 from grounding.data.loader import Loader
 from grounding.data.preparation import prepare
 from grounding.model.joint import JointModel
+from grounding.run_folder import read_trained
 from grounding.training.loop import Trainer
+from grounding.training.validation import Validator
 from helpers import (
     DROPOUT,
     ONE_TASK,
@@ -130,7 +132,7 @@ def test_a_nan_loss_stops_the_run_and_keeps_the_last_good_checkpoint(tmp_path, m
 
     def poisoned(loader, number):
         step = make(loader, number)
-        step.parts[0].images = step.parts[0].images * (torch.nan if number == 2 else 1)
+        step.microbatches[0].images = step.microbatches[0].images * (torch.nan if number == 2 else 1)
         return step
 
     monkeypatch.setattr(Loader, "step", poisoned)
@@ -149,7 +151,9 @@ def test_random_captions_cannot_be_predicted(tmp_path):
     data = {split: str(tmp_path / f"{split}.tar") for split in ("train", "test")}
     result = grounding.train(None, out=tmp_path / "run", overrides=ONE_TASK | {"data": data, "train.steps": 80})
     entropy = math.log(len(words)) * 9 / 10  # The tenth token is the end.
-    assert all(entropy - 0.02 < loss < entropy + 0.6 for loss in result["caption_loss"].values())
+    losses = [result["caption_loss"][f"{kind}_image"] for kind in ("no", "right", "wrong")]
+    assert all(entropy - 0.02 < loss < entropy + 0.6 for loss in losses)
+    assert result["caption_loss"]["image_gain_low"] < 0 < result["caption_loss"]["image_gain_high"]
 
 
 def test_a_config_may_name_anything_that_pack_takes(tmp_path):
@@ -222,3 +226,29 @@ def test_a_word_projection_and_a_larger_test_size_are_used_again_after_loading(p
     assert model._embedder.network.vision.image_size == 56 and model.encode_text("red")[0, -3] != 0
     first, second, third = model.encode_text([" is red", " red is", " is green"])
     assert first == pytest.approx(second, abs=1e-5) and first != pytest.approx(third, abs=1e-3)
+
+
+def test_an_arm_records_only_the_captions_that_it_consumes(tmp_path):
+    overrides = ONE_TASK | {"seeds": [0], "model.word_projection.hidden": 8, "train.read_every": 16, "train.steps": 2}
+    grounding.run_study(out=tmp_path, overrides=overrides)
+    text, shuffled, grounded = (read_trained(tmp_path / f"runs/{arm}/0") for arm in ("text", "shuffled", "grounded"))
+    assert text["tokens_digest"] != grounded["tokens_digest"] == shuffled["tokens_digest"]
+    assert text["lm_digest"] == grounded["lm_digest"] and 8 * text["tokens"] < grounded["tokens"]
+
+
+@pytest.mark.parametrize("measure", ["data.test", "data.validation"])
+def test_a_failure_in_measuring_costs_no_training(tmp_path, monkeypatch, measure):
+    overrides = ONE_TASK | {"data.test": [], "data.validation": []} | {measure: "world"}
+    grounding.train(None, out=tmp_path / "whole", overrides=overrides)
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(Validator, "retrieval", lambda *_, **__: 1 / 0)
+        grounding.train(None, out=tmp_path / "broken", overrides=overrides)
+    monkeypatch.setattr(Trainer, "take_step", None)
+    result = grounding.train(None, out=tmp_path / "broken", overrides=overrides)
+    assert stored(tmp_path / "broken") == stored(tmp_path / "whole") and ("retrieval" in result) == ("test" in measure)
+
+
+def test_a_batch_far_larger_than_the_data_is_refused(tmp_path):
+    with pytest.raises(grounding.UsageError, match="far more than the 384 training samples"):
+        grounding.train(None, out=tmp_path / "run", overrides=ONE_TASK | {"train.batch_size": 20_000})
+    assert not (tmp_path / "run").exists()

@@ -7,14 +7,18 @@ from torch import Tensor, nn
 
 
 class ImageIndex(NamedTuple):
-    """Which image each text state looks at. States sit in an [images, most] grid during attention alone."""
+    """Which image each text state attends to. For attention alone, the states are put in an [images, most] grid."""
 
-    numbers: Tensor  # [states]
+    slots: Tensor  # [states]: places in the flattened grid
     most: int
+
+    @property
+    def images(self) -> Tensor:
+        return self.slots // self.most
 
 
 class CrossAttentionBlock(nn.Module):
-    """Each text state looks at its image and then passes an MLP. Text states never meet, so none sees the future."""
+    """Cross-attention to the image, then an MLP. Text states never meet, so none sees the future."""
 
     def __init__(self, text_width: int, image_width: int, width: int, heads: int) -> None:
         super().__init__()
@@ -28,21 +32,23 @@ class CrossAttentionBlock(nn.Module):
         for parameter in (*self.attended.parameters(), *self.contract.parameters()):
             nn.init.zeros_(parameter)
 
-    def forward(self, text: Tensor, image: Tensor, seats: ImageIndex, kept: dict[nn.Module, Tensor] | None) -> Tensor:
-        keys_and_values = self.key_value(image) if kept is None else kept[self]
+    def forward(
+        self, text: Tensor, image: Tensor, index: ImageIndex, kv_cache: dict[nn.Module, Tensor] | None
+    ) -> Tensor:
+        keys_and_values = self.key_value(image) if kv_cache is None else kv_cache[self]
         queries = self.query(text)
-        seated = queries.new_zeros(len(image) * seats.most, queries.shape[1]).index_copy(0, seats.numbers, queries)
+        grid = queries.new_zeros(len(image) * index.most, queries.shape[1]).index_copy(0, index.slots, queries)
         query, key, value = (
             part.unflatten(-1, (self.heads, -1)).transpose(1, 2)
-            for part in (seated.unflatten(0, (-1, seats.most)), *keys_and_values.chunk(2, dim=-1))
+            for part in (grid.unflatten(0, (-1, index.most)), *keys_and_values.chunk(2, dim=-1))
         )
-        seen = F.scaled_dot_product_attention(query, key, value).transpose(1, 2).reshape(seated.shape)
-        text = text + self.attended(seen.index_select(0, seats.numbers))
+        attention = F.scaled_dot_product_attention(query, key, value).transpose(1, 2).reshape(grid.shape)
+        text = text + self.attended(attention.index_select(0, index.slots))
         return text + self.contract(self.expand(text))
 
 
 class CaptionHead(nn.Module):
-    """What seeing the image adds to each of the tower's hidden states, before the tower's own output layer."""
+    """Computes what the image adds to each of the tower's hidden states, before the tower's own output layer."""
 
     def __init__(self, text_width: int, image_width: int, width: int, heads: int, layers: int) -> None:
         super().__init__()
@@ -50,15 +56,15 @@ class CaptionHead(nn.Module):
         self.blocks = nn.ModuleList(CrossAttentionBlock(text_width, image_width, width, heads) for _ in range(layers))
 
     def keys_and_values(self, image: Tensor) -> dict[nn.Module, Tensor]:
-        """To give as `kept` when the same images are looked at again and again."""
+        """The `kv_cache` for decoding, where every step attends to the same images."""
         image = self.image_norm(image)
         return {block: block.get_submodule("key_value")(image) for block in self.blocks}
 
     def forward(
-        self, text: Tensor, image: Tensor, seats: ImageIndex, kept: dict[nn.Module, Tensor] | None = None
+        self, text: Tensor, image: Tensor, index: ImageIndex, kv_cache: dict[nn.Module, Tensor] | None = None
     ) -> Tensor:
         """`text` is [states, text width] and `image` is [images, tokens, image width]."""
-        sighted, image = text, self.image_norm(image) if kept is None else image
+        states, image = text, self.image_norm(image) if kv_cache is None else image
         for block in self.blocks:
-            sighted = block(sighted, image, seats, kept)
-        return sighted - text
+            states = block(states, image, index, kv_cache)
+        return states - text

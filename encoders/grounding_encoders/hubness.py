@@ -1,4 +1,4 @@
-"""Some images are near every caption, and some captions near every image. This takes that advantage away."""
+"""Corrects retrieval for hubness: some images are near every caption, and some captions near every image."""
 
 import torch
 from torch import Tensor, nn

@@ -4,7 +4,9 @@ import math
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
 from grounding_datasets.common.errors import GroundingError
 from grounding_encoders.text import read_and_predict
@@ -42,13 +44,38 @@ class OutputLayer:
             each if each is None or tokens is None else each.index_select(0, tokens)
             for each in (self.linear.weight, self.linear.bias)
         )
-        return self.finish(torch.nn.functional.linear(states, weight, bias))
+        return self.finish(F.linear(states, weight, bias))
+
+    @torch.no_grad()
+    def token_losses(self, states: Tensor, targets: Tensor) -> Tensor:
+        """Each target's cross-entropy, for measuring."""
+        size = max(1, LOGITS_AT_ONCE[states.device.type] // self.linear.out_features)
+        chunks = zip(states.split(size), targets.split(size), strict=True)
+        return torch.cat([F.cross_entropy(self.logits(chunk), right, reduction="none") for chunk, right in chunks])
 
     def summed_loss(self, states: Tensor, targets: Tensor) -> Tensor:
         """The cross-entropy of [tokens] targets, given [tokens, width] states."""
         inputs = states, self.linear.weight, self.linear.bias
         wanted = [torch.is_grad_enabled() and tensor is not None and tensor.requires_grad for tensor in inputs]
         return _CrossEntropy.apply(*inputs, targets, self, wanted)
+
+
+def summed_divergence(
+    teacher: OutputLayer, teacher_states: Tensor, student: OutputLayer, states: Tensor, temperature: float = 1.0
+) -> Tensor:
+    """KL(teacher || student), summed over [tokens, width] states, a chunk of logits at a time."""
+    width = min(teacher.linear.out_features, student.linear.out_features)  # Some models pad their vocabulary.
+
+    def divergence(*chunks: Tensor) -> Tensor:
+        logprobs, target = (
+            (layer.logits(chunk)[:, :width].float() / temperature).log_softmax(1)
+            for layer, chunk in zip((student, teacher), chunks, strict=True)
+        )
+        return F.kl_div(logprobs, target, reduction="sum", log_target=True)
+
+    size = max(1, LOGITS_AT_ONCE[states.device.type] // width)
+    chunks = zip(states.split(size), teacher_states.split(size), strict=True)
+    return torch.stack([checkpoint(divergence, *chunk, use_reentrant=False) for chunk in chunks]).sum()
 
 
 class _CrossEntropy(torch.autograd.Function):
@@ -74,7 +101,7 @@ class _CrossEntropy(torch.autograd.Function):
         size = max(1, math.ceil(len(states) / chunks))
         for first in range(0, len(states), size):
             chunk, right = states[first : first + size].to(dtype), targets[first : first + size, None]
-            logits = layer.finish(torch.nn.functional.linear(chunk, cast_weight, bias).to(weight.dtype))
+            logits = layer.finish(F.linear(chunk, cast_weight, bias).to(weight.dtype))
             slope = 1 - (logits / layer.cap).square() if layer.cap else None
             logprobs = torch.log_softmax(logits, -1, out=logits)
             loss -= logprobs.gather(1, right).sum()

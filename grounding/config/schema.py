@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, Self
 import yaml
 from pydantic import Field, field_validator, model_validator
 
-from grounding.config.objectives import OBJECTIVES, ON_BY_DEFAULT
+from grounding.config.objectives import OBJECTIVES, ON_BY_DEFAULT, Input, is_import_path
 from grounding.config.sections.base import Section, Weight
 from grounding.config.sections.data import Data, PlantedWorld
 from grounding.config.sections.evaluation import Eval, Verdict
@@ -49,7 +49,8 @@ class Config(Section):
     world: PlantedWorld = PlantedWorld()
     model: Model = Model()
     losses: dict[str, Weight] = {}
-    """Weights of `blind`, `contrastive`, `caption` and `replay` (by default 1), and of the other objectives (0)."""
+    """Weights of `blind`, `contrastive`, `caption` and `replay` (by default 1), and of the other objectives (0).
+    [Your own](python.md#your-own-objective) is named `module:Class` or `file.py:Class`."""
     train: Train = Train()
     say: Say | None = None
     """A second stage: [look, then say](say.md)."""
@@ -99,7 +100,7 @@ class Config(Section):
             if not re.fullmatch(r"[a-z0-9][a-z0-9_-]*", name):
                 raise ValueError(f"the arm '{name}' names a folder, so use only a-z, 0-9, - and _")
             for loss in self.losses | arm.losses:
-                if loss not in OBJECTIVES:
+                if loss not in OBJECTIVES and not is_import_path(loss):
                     raise ValueError(f"unknown loss '{loss}'. {suggestion(loss, OBJECTIVES)}")
             for control in arm.controls:
                 if control not in self.arms or control == name:
@@ -122,8 +123,6 @@ class Config(Section):
 
     @model_validator(mode="after")
     def _stages_are_used(self) -> Self:
-        if self.verdict.subset.endswith(("pictured", "pictured_unstated")) and not self.say:
-            raise ValueError("only a study with a say section has pictured and unpictured subsets")
         if self.say and (self.train.frozen_text_layers or self.say.batch_size < self.train.accumulate):
             raise ValueError("the say stage needs no frozen text layers, and a batch that train.accumulate can split")
         if self.say and len(self.arms) > 1 and not any(arm.says for arm in self.arms.values()):
@@ -146,27 +145,31 @@ class Config(Section):
             raise ValueError("train.frozen_vision_layers needs model.vision.mode=finetune")
         return self
 
+    def inputs_of(self, arm: Arm) -> set[Input]:
+        """What an arm has for objectives to read in the joint stage."""
+        present: dict[Input, bool] = {"captions": True, "images": arm.images != "none", "corpus": bool(self.data.text)}
+        return {name for name in present if present[name]}
+
     def loss_weights(self, arm: Arm) -> dict[str, float]:
-        """The losses that an arm trains on: those with a weight, whose inputs it has."""
-        has = {
-            "captions": True,
-            "images": arm.images != "none",
-            "corpus": self.data.text is not None,
-            "a later stage": False,
+        """The losses of an arm's joint stage: those with a weight, whose inputs it has.
+
+        A user's objective is always listed, because what it needs is known only once training has imported it.
+        """
+        weights, inputs = dict.fromkeys(ON_BY_DEFAULT, 1.0) | self.losses | arm.losses, self.inputs_of(arm)
+        return {
+            name: weight for name, weight in weights.items() if weight and OBJECTIVES.get(name, "captions") in inputs
         }
-        weights = dict.fromkeys(ON_BY_DEFAULT, 1.0) | self.losses | arm.losses
-        return {name: weight for name, weight in weights.items() if weight and has[OBJECTIVES[name]]}
 
     def say_weights(self, arm: Arm) -> dict[str, float]:
         """The losses of an arm's `say` stage. With none, it has no such stage."""
-        return self._stage_weights(arm, ["say"] * arm.says, ["replay"]) if self.say else {}
+        return self._stage_weights(arm, "say" if arm.says else None, ["replay"]) if self.say else {}
 
     def instruct_weights(self, arm: Arm) -> dict[str, float]:
-        return self._stage_weights(arm, ["instruct"], ["replay", "balance"]) if self.instruct else {}
+        return self._stage_weights(arm, "instruct", ["replay", "balance"]) if self.instruct else {}
 
-    def _stage_weights(self, arm: Arm, own: list[str], kept: list[str]) -> dict[str, float]:
-        weights = {name: (self.losses | arm.losses).get(name, 1.0) for name in own}
-        weights |= {name: self.loss_weights(arm).get(name, 0) for name in kept}
+    def _stage_weights(self, arm: Arm, stage_loss: str | None, continued: list[str]) -> dict[str, float]:
+        weights = {stage_loss: (self.losses | arm.losses).get(stage_loss, 1.0)} if stage_loss else {}
+        weights |= {name: self.loss_weights(arm).get(name, 0) for name in continued}
         return {name: weight for name, weight in weights.items() if weight}
 
     def distills(self, arm: Arm) -> bool:
@@ -184,7 +187,7 @@ class Config(Section):
         return self.model_copy(update={"model": model, "train": train, "arms": {"teacher": Arm(images="none")}} | plain)
 
     def readouts(self, wanted: Sequence[str]) -> list[str]:
-        """Those that this run has."""
+        """The wanted readouts that this run was trained for."""
         losses = set(self.loss_weights(self.arm) if self.arm.trained else ())
         return [name for name in wanted if any(needed <= losses for needed in READOUTS[name])]
 

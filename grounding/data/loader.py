@@ -1,110 +1,126 @@
-"""Turns a step number into its batches. What an arm reads depends on the seed and the step alone."""
+"""The data loader: turns a step's number into its microbatches. What an arm reads depends on the seed and the step."""
 
-import copy
 from collections import deque
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
-from functools import partial
+from dataclasses import dataclass
 from itertools import chain, islice
-from typing import Any
 
 import torch
 
 from grounding.config.schema import Config
-from grounding.data.preparation import Prepared
+from grounding.data.image_cache import ImageCache, Location
+from grounding.data.sources import Split
 from grounding.distributed import Distributed
-from grounding.model.batch import Batch, Packing, Pairing, Step, TextBatch, image_index
-from grounding.model.joint import JointModel
-from grounding.model.targets import Example, target_count, targets_for, without_targets
+from grounding.model.batch import Batch, Collator, Pairing, Step
+from grounding.model.targets import Example, MaskedTokens, NextToken, target_count, without_targets
+from grounding.objectives.base import Objective
 from grounding_datasets.common.files import digest
+from grounding_datasets.corpus import Corpus
 from grounding_datasets.sampling import Mixture, stream_seed
-from grounding_encoders.hardware import send
-from grounding_encoders.tokenization import encode_captions
 
 _STEPS_AHEAD = 2
+
+
+@dataclass(frozen=True)
+class TrainingData:
+    pairs: Split
+    images: ImageCache
+    corpus: Corpus | None
 
 
 class Loader:
     """Every rank tokenizes the whole step, so token counts and matching pairs need no communication."""
 
     def __init__(
-        self, config: Config, prepared: Prepared, model: JointModel, tokenizer: Any, ranks: Distributed
+        self,
+        config: Config,
+        data: TrainingData,
+        collator: Collator,
+        targets: NextToken | MaskedTokens,
+        objectives: Iterable[Objective],
+        ranks: Distributed,
     ) -> None:
-        self.config, self.prepared, self.ranks = config, prepared, ranks
-        self.tokenizer = copy.deepcopy(tokenizer)  # A fast tokenizer cannot serve two threads.
-        self.packing, self.to_device = Packing.of(model.text), partial(send, device=model.text.device)
-        self.examiner = targets_for(model.text, tokenizer, config.model.text.mask_share)
-        self.teacher = model.teacher
-        train, shuffled = prepared.train, config.arm.images == "shuffled"
-        self.mixture = Mixture(train.sources, train.weights, config.seed, shuffled, config.train.captions_per_image)
+        self.config, self.data, self.collator, self.targets = config, data, collator, targets
+        self.objectives, self.ranks = list(objectives), ranks
+        shuffled, captions_each = config.arm.images == "shuffled", config.train.captions_per_image
+        self.mixture = Mixture(data.pairs.sources, data.pairs.weights, config.seed, shuffled, captions_each)
 
     def step(self, number: int) -> Step:
-        """Steps count from 0."""
-        size, sighted = self.config.train.batch_size, self.config.arm.images != "none"
-        samples, captions = self.samples(number)
-        texts, passages = list(chain(*captions)), self.passages(number)
-        examples = self.examiner.on(texts, stream_seed(self.config.seed, "masks", number))
-        inputs = ([example.inputs for example in own] for own in (examples, passages))
-        step = Step(pairs=len(texts), tokens=target_count(examples + passages), digest=digest(*inputs))
-        every, remaining = self.config.train.read_every, iter(examples)
-        read = [list(islice(remaining, len(own))) for own in captions]
-        read = [own[: place % every == 0] for place, own in enumerate(read)] if every else read
-        counts = list(map(target_count, read))
-        for part, parts in self.own_parts():
-            own = share(size, part, parts)
+        """Load a step of the joint stage. Steps count from 0."""
+        size, every, collator = self.config.train.batch_size, self.config.train.read_every, self.collator
+        has_images = self.config.arm.images != "none"
+        images, captions = self.samples(number)
+        examples = self.targets.on(list(chain(*captions)), stream_seed(self.config.seed, "masks", number))
+        remaining, passages = iter(examples), self.passages(number)
+        by_image = [list(islice(remaining, len(texts))) for texts in captions]
+        if every:
+            by_image = [texts[:1] if place % every == 0 else [] for place, texts in enumerate(by_image)]
+        read = list(chain(*by_image))
+        consumed = examples if has_images else read  # Only the contrastive loss sees the other captions.
+        step = Step(pairs=len(consumed), tokens=target_count(consumed + passages), digest=_digest(consumed, passages))
+        step.lm_digest = _digest(read, passages) if every else ""
+        for microbatch, count in self.local_microbatches():
+            rows = share(size, microbatch, count)
+            texts = list(chain(*by_image[rows]))
             batch = Batch(
-                TextBatch.of(list(chain(*read[own])), self.packing, self.to_device, sum(counts)),
-                self.to_device(self.prepared.images.get(samples[own])) if sighted else torch.empty(0),
-                image_index(counts[own], self.to_device),
+                collator.batch(texts, target_count(read)),
+                collator.to_device(self.data.images.get(images[rows])) if has_images else torch.empty(0),
+                collator.image_index(list(map(target_count, by_image[rows]))),
+                inputs={type(objective): objective.inputs(texts, collator) for objective in self.objectives},
             )
-            if every and sighted:
-                batch.all_captions = TextBatch.to_read(list(chain(*captions[own])), self.packing, self.to_device)
-            if self.teacher:
-                batch.teacher_text = TextBatch.of(list(chain(*read[own])), self.teacher.packing, self.to_device)
-            step.parts.append(self.completed(batch, number, passages, part, parts))
-        if sighted:
-            image_ids = [shard.image_ids[row] for shard, row in samples]
-            step.pairing = Pairing.of(
-                image_ids, captions, share(size, self.ranks.rank, self.ranks.world_size), self.to_device
-            )
+            if every and has_images:
+                batch.all_captions = collator.batch(list(map(without_targets, chain(*captions[rows]))))
+            step.microbatches.append(self.completed(batch, number, passages, microbatch, count))
+        if has_images:
+            image_ids = [shard.image_ids[row] for shard, row in images]
+            local = share(size, self.ranks.rank, self.ranks.world_size)
+            step.pairing = Pairing.of(image_ids, captions, local, collator.to_device)
         return step
 
-    def own_parts(self) -> list[tuple[int, int]]:
-        """The number of each of this rank's parts, with the count of all ranks' parts."""
+    def local_microbatches(self) -> list[tuple[int, int]]:
+        """The number of each of this rank's microbatches, with the count of all ranks'."""
         each = self.config.train.accumulate
-        return [(self.ranks.rank * each + part, self.ranks.world_size * each) for part in range(each)]
+        return [(self.ranks.rank * each + number, self.ranks.world_size * each) for number in range(each)]
 
-    def completed(self, batch: Batch, number: int, passages: list[Example], part: int, parts: int) -> Batch:
-        """With the part's dropout and its passages."""
-        batch.dropout_seed = stream_seed(self.config.seed, "dropout", number, *[part] * bool(part))
+    def completed(self, batch: Batch, step: int, passages: list[Example], microbatch: int, count: int) -> Batch:
+        """Give a microbatch its dropout seed and its share of the passages."""
+        place = (step, microbatch) if microbatch else (step,)
+        batch.dropout_seed = stream_seed(self.config.seed, "dropout", *place)
         if passages:
-            # Sharded ranks must make the same passes, so a part with no passage reads one token.
-            read = passages[share(len(passages), part, parts)] or [without_targets([0])]
-            batch.passages = TextBatch.of(read, self.packing, self.to_device, target_count(passages))
+            # Sharded ranks must make the same passes, so a microbatch with no passage reads one token.
+            read = passages[share(len(passages), microbatch, count)] or [without_targets([0])]
+            batch.passages = self.collator.batch(read, target_count(passages))
         return batch
 
-    def samples(self, number: int) -> tuple[list[Any], list[list[list[int]]]]:
+    def samples(self, number: int) -> tuple[list[Location], list[list[list[int]]]]:
         """Where each image of a step is, and the tokens of its captions."""
         size = self.config.train.batch_size
         pairs = self.mixture.pairs(number * size, (number + 1) * size)
-        texts = [caption for pair in pairs for caption in pair.captions]
-        tokens = iter(encode_captions(self.tokenizer, texts, self.config.data.max_caption_tokens))
+        tokens = iter(self.collator.tokenize([caption for pair in pairs for caption in pair.captions]))
         return [pair.image for pair in pairs], [[next(tokens) for _ in pair.captions] for pair in pairs]
 
     def passages(self, number: int) -> list[Example]:
-        corpus, text = self.prepared.corpus, self.config.data.text
+        """A step's passages of plain text."""
+        corpus, text = self.data.corpus, self.config.data.text
         if not corpus or not text:
             return []
         seed = stream_seed(self.config.seed, "passages")
         passages = corpus.passages(number * text.passages, (number + 1) * text.passages, seed).tolist()
-        return self.examiner.on(list(map(self.examiner.passage, passages)), stream_seed(seed, "masks", number))
+        return self.targets.on(list(map(self.targets.passage, passages)), stream_seed(seed, "masks", number))
 
 
-def share(size: int, part: int, parts: int) -> slice:
-    return slice(size * part // parts, size * (part + 1) // parts)
+def _digest(*groups: list[Example]) -> str:
+    return digest(*([example.inputs for example in examples] for examples in groups))
+
+
+def share(size: int, number: int, count: int) -> slice:
+    """One of `count` nearly equal parts of range(size)."""
+    return slice(size * number // count, size * (number + 1) // count)
 
 
 def prefetched(make: Callable[[int], Step], numbers: range) -> Generator[Step, None, None]:
+    """Load steps ahead, in another thread."""
     pool, pending = ThreadPoolExecutor(1), deque[Future[Step]]()
     try:
         for number in numbers:

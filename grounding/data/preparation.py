@@ -7,25 +7,29 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from filelock import FileLock
 
 from grounding.config.schema import Config
+from grounding.data.checks import check_batch_sizes, check_objectives, check_text_towers, require_trackers
 from grounding.data.image_cache import ImageCache, fill_features, fill_pixels
 from grounding.data.provenance import describe_inputs
 from grounding.data.sources import Split, open_instructions, open_split, planted_world
-from grounding.data.tower_checks import check_text_towers
-from grounding.data.vocabulary import Vocabulary, build_vocabulary, refuse_task_prompts
+from grounding.data.vocabulary import (
+    PIXEL_TEACHER_SIZE,
+    Vocabulary,
+    build_vocabulary,
+    pictured_nouns,
+    refuse_task_prompts,
+)
 from grounding.model import building
-from grounding.training.metrics import require_trackers
-from grounding.training.stages.say import pixels
+from grounding_datasets.common.cache import ensure_cached
 from grounding_datasets.common.errors import GroundingError, UsageError, suggestion
-from grounding_datasets.common.files import atomic, cache_dir, digest, expand_variables, file_sha256
+from grounding_datasets.common.files import cache_dir, digest, expand_variables, file_sha256
 from grounding_datasets.common.logs import log
 from grounding_datasets.common.progress import bar
 from grounding_datasets.corpus import Corpus, corpus_lines, tokenize_corpus
 from grounding_datasets.instructions import Instruction
 from grounding_datasets.shards import Shards
-from grounding_encoders.hardware import choose_device
+from grounding_encoders.hardware import choose_device, forked_generators
 from grounding_encoders.hub import weights_digest
 from grounding_encoders.text import MASKED, family_of_new
 from grounding_encoders.tokenization import encode_plain, load_tokenizer, train_tokenizer
@@ -70,29 +74,37 @@ def study_tasks(config: Config) -> list[Task]:
 
 
 def prepare(config: Config, device_name: str | None = None) -> Prepared:
+    """Open, check and cache a study's data, tasks and towers."""
+    device = choose_device(device_name or config.device)
+    with forked_generators(device):  # Building a tower seeds them.
+        return _prepare(config, device)
+
+
+def _prepare(config: Config, device: torch.device) -> Prepared:
     require_trackers(config)
-    device, tasks = choose_device(device_name or config.device), study_tasks(config)
+    tasks = study_tasks(config)
     train, validation, test = (open_split(config, name) for name in ("train", "validation", "test"))
     audit = LeakAudit(tasks)
     text = _TrainingText(config, train, audit)
-    if any(len(source) < 2 for source in train.sources):
-        raise GroundingError("A source of data.train has fewer than two usable samples. Add data.")
+    check_batch_sizes(config, train)
 
     tokenizer_name = _tokenizer_name(config, text)
     tokenizer = load_tokenizer(tokenizer_name)
     digests = {"training data": digest([s.digest for s in train.sources]), "text corpus": text.corpus_key}
     digests |= {"validation data": validation.pooled.digest, "test data": test.pooled.digest}
     digests |= {"tasks": digest([task.digest for task in tasks]), "tokenizer": digest(tokenizer.get_vocab())}
-    digests |= check_text_towers(config, tokenizer, tasks)
+    digests |= check_objectives(config) | check_text_towers(config, tokenizer, tasks)
     digests |= {"instructions": digest(text.instructions)} if config.instruct else {}
 
+    has_probes = any(task.questions[0].objects for task in tasks)
+    pictured = pictured_nouns(train.pooled, config.say) if config.say or has_probes else []
     vocabulary, small_images = None, ImageCache(0)
     if config.say:
         refuse_task_prompts(config.say, tasks)
-        vocabulary = build_vocabulary(config.say, train.pooled, tokenizer)
+        vocabulary = build_vocabulary(config.say, train.pooled, pictured, tokenizer)
         digests["nouns"] = digest(vocabulary.nouns)
         if "pixels" in config.say.teachers:
-            small_images = fill_pixels(train.pooled.shards, pixels.IMAGE_SIZE)
+            small_images = fill_pixels(train.pooled.shards, PIXEL_TEACHER_SIZE)
 
     images = test_images = ImageCache(0)
     image_width, vision = 0, None
@@ -109,7 +121,7 @@ def prepare(config: Config, device_name: str | None = None) -> Prepared:
     audit.read(bar("Auditing the training text", text.everything(), unit=" texts"))
     record = {"digests": digests, "dropped_captions": text.dropped, "vision": vision}
     record |= describe_inputs({"train": train, "validation": validation, "test": test}, audit)
-    tasks = audit.tasks_with_subsets(vocabulary.pictured if vocabulary else None)
+    tasks = audit.tasks_with_subsets(pictured)
     return Prepared(
         train,
         validation.pooled,
@@ -135,7 +147,8 @@ def _store_images(
     weights = None if settings.mode == "new" else weights_digest(tower)
     record = {"text_supervised": tower.text_supervised, "weights": weights}
     building.set_up_vision(tower, config)  # So that a tower that cannot do it is refused before any run.
-    shards = [shard for split in splits + [test] * (not settings.test_image_size) for shard in split.pooled.shards]
+    same_size = splits if settings.test_image_size else [*splits, test]
+    shards = [shard for split in same_size for shard in split.pooled.shards]
     identity = weights, settings.model_dump(exclude={"test_image_size"})
     frozen = settings.mode == "frozen"
     images = fill_features(shards, tower, identity, device) if frozen else fill_pixels(shards, tower.image_size)
@@ -177,10 +190,9 @@ def _tokenizer_name(config: Config, text: _TrainingText) -> str:
         return expand_variables(name)
     masked = family_of_new(settings.config or {}) == MASKED
     key = digest(text.train.pooled.digest, text.corpus_key, text.instructions, settings.vocab_size, masked)
-    folder = cache_dir("tokenizers") / key
-    with FileLock(folder.with_suffix(".lock")):
-        if not folder.exists():
-            log.info("Training a tokenizer on the captions")
-            with atomic(folder) as scratch:
-                train_tokenizer(text.everything(), settings.vocab_size, scratch, masked)
-    return str(folder)
+
+    def train(folder: Path) -> None:
+        log.info("Training a tokenizer on the captions")
+        train_tokenizer(text.everything(), settings.vocab_size, folder, masked)
+
+    return str(ensure_cached(cache_dir("tokenizers") / key, train))

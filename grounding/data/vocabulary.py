@@ -1,4 +1,4 @@
-"""What is taught, the same for every arm: the nouns of the training captions, and each property's words."""
+"""The nouns of the training captions, and the words of each property that the say stage teaches."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable
@@ -15,28 +15,29 @@ from grounding_encoders.tokenization import encode_plain
 from grounding_eval.leaks import words_of
 from grounding_eval.questions import Task
 
+PIXEL_TEACHER_SIZE = 40
+
 
 @dataclass
 class Vocabulary:
     settings: Say
-    pictured: list[str]  # the nouns that have enough images
-    nouns: list[str]  # those of them that are taught
+    nouns: list[str]  # those that are taught
 
     @cached_property
     def values(self) -> dict[str, list[list[str]]]:
         """The spellings of each value of each property."""
-        return {name: [word.split("|") for word in own.words] for name, own in self.settings.properties.items()}
+        return {name: [word.split("|") for word in entry.words] for name, entry in self.settings.properties.items()}
 
     @cached_property
     def _value_of(self) -> dict[str, dict[str, int]]:
         return {
-            name: {spelling.lower(): value for value, spellings in enumerate(own) for spelling in spellings}
-            for name, own in self.values.items()
+            name: {spelling.lower(): value for value, spellings in enumerate(values) for spelling in spellings}
+            for name, values in self.values.items()
         }
 
     @cached_property
-    def _words(self) -> frozenset[str]:
-        return frozenset(word for own in self._value_of.values() for word in own)
+    def words(self) -> frozenset[str]:
+        return frozenset(word for spellings in self._value_of.values() for word in spellings)
 
     def first_tokens(self, name: str, tokenizer: Any) -> tuple[list[int], list[int]]:
         """The first tokens of a property's spellings, and the value of each."""
@@ -56,22 +57,34 @@ class Vocabulary:
 
     def described(self, caption: str, name: str) -> list[tuple[str, int]]:
         """Each noun to which the caption gives a value of the property, with that value."""
-        value_of, found = self._value_of[name], mentions(caption, self._words)
+        value_of, found = self._value_of[name], mentions(caption, self.words)
         return [(noun, value_of[word]) for noun, words in found for word in words if word in value_of]
 
-    def prominence(self, captions: Iterable[str]) -> dict[str, float]:
-        """How much one image is about each noun: 1 if its captions name nothing else."""
-        found = [mention.noun for caption in captions for mention in mentions(caption, self._words)]
-        things = sum(" " not in noun for noun in found)
-        return {noun: count / max(things, 1) for noun, count in Counter(found).items()}
+
+def prominence(captions: Iterable[str], describing: frozenset[str] = frozenset()) -> dict[str, float]:
+    """How much one image is about each noun: 1 if its captions name nothing else."""
+    found = [mention.noun for caption in captions for mention in mentions(caption, describing)]
+    things = sum(" " not in noun for noun in found)
+    return {noun: count / max(things, 1) for noun, count in Counter(found).items()}
+
+
+def pictured_nouns(train: Shards, settings: Say | None) -> list[str]:
+    """The nouns that have enough images, those with the most first."""
+    describing, least = (Vocabulary(settings, []).words, settings.min_images) if settings else (frozenset(), 1.0)
+    weights = defaultdict[str, float](float)
+    for shard in bar("Finding nouns", train.shards):
+        for captions in shard.table["captions"].to_pylist():
+            for noun, weight in prominence(captions, describing).items():
+                weights[noun] += weight
+    return sorted((noun for noun in weights if weights[noun] >= least), key=lambda noun: (-weights[noun], noun))
 
 
 def sentence(frame: str, noun: str) -> str:
     return frame.replace("{nouns}", plural(noun)).replace("{noun}", noun)
 
 
-def build_vocabulary(settings: Say, train: Shards, tokenizer: Any) -> Vocabulary:
-    vocabulary, weights = Vocabulary(settings, [], []), defaultdict[str, float](float)
+def build_vocabulary(settings: Say, train: Shards, pictured: list[str], tokenizer: Any) -> Vocabulary:
+    vocabulary = Vocabulary(settings, [])
     for name in settings.properties:
         vocabulary.first_tokens(name, tokenizer)
         if not any(vocabulary.described(caption, name) for caption in train.all_captions()):
@@ -79,14 +92,9 @@ def build_vocabulary(settings: Say, train: Shards, tokenizer: Any) -> Vocabulary
                 f"No training caption describes a thing with a word of say.properties.{name}, so no teacher can learn "
                 "what the words mean. Add such captions, or change the words."
             )
-    for shard in bar("Finding nouns", train.shards):
-        for captions in shard.table["captions"].to_pylist():
-            for noun, weight in vocabulary.prominence(captions).items():
-                weights[noun] += weight
-    seen = sorted((noun for noun in weights if weights[noun] >= settings.min_images), key=lambda n: (-weights[n], n))
-    spellings = encode_plain(tokenizer, [f" {noun}" for noun in seen]) if seen else []
-    short = [noun for noun, tokens in zip(seen, spellings, strict=True) if len(tokens) <= settings.max_noun_tokens]
-    vocabulary.pictured, vocabulary.nouns = seen, sorted(short[: settings.max_nouns])
+    spellings = encode_plain(tokenizer, [f" {noun}" for noun in pictured]) if pictured else []
+    short = [noun for noun, tokens in zip(pictured, spellings, strict=True) if len(tokens) <= settings.max_noun_tokens]
+    vocabulary.nouns = sorted(short[: settings.max_nouns])
     if not vocabulary.nouns:
         raise GroundingError(
             "No noun of the training captions has enough images. The captions must be English; or lower say.min_images."
@@ -95,11 +103,11 @@ def build_vocabulary(settings: Say, train: Shards, tokenizer: Any) -> Vocabulary
 
 
 def refuse_task_prompts(settings: Say, tasks: list[Task]) -> None:
-    """The tasks are only ever used to refuse a frame."""
+    """Refuse a frame that is a task's prompt. The stage makes no other use of the tasks."""
     for task in tasks:
         for question in (question for question in task.questions if question.objects):
             asked = words_of(question.requests[0][0].rpartition("\n\n")[2])
-            for frame in (frame for own in settings.properties.values() for frame in own.frames):
+            for frame in (frame for entry in settings.properties.values() for frame in entry.frames):
                 if words_of(sentence(frame, question.objects[0])) == asked:
                     raise UsageError(
                         f"The frame '{frame}' is a prompt of {task.name}, and a task's prompts are never trained on. "

@@ -1,4 +1,4 @@
-"""Writing captions: transformers' own generation and key-value cache, with the sighted head before the output layer."""
+"""Writing captions: transformers' own generation and key-value cache, with the caption head before the output layer."""
 
 import math
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ from transformers import GenerationConfig
 from grounding.model.joint import JointModel
 from grounding_datasets.common.errors import UsageError
 from grounding_datasets.sampling import stream_seed
-from grounding_encoders.hardware import seed_generators
+from grounding_encoders.hardware import forked_generators, seed_generators
 from grounding_encoders.head import ImageIndex
 from grounding_encoders.text import context_window
 from grounding_encoders.tokenization import start_token
@@ -45,11 +45,11 @@ def write_captions(
 ) -> list[str]:
     lm, end = model.text, tokenizer.eos_token_id
     image_tokens = torch.cat([model.encode_image(part) for part in pixels.split(IMAGES_AT_ONCE[lm.device.type])])
-    kept = model.bridge.head.keys_and_values(image_tokens)  # An image's beams and steps all share them.
-    seats = ImageIndex(torch.arange(len(pixels) * decoding.beams, device=lm.device), decoding.beams)
+    kv_cache = model.bridge.head.keys_and_values(image_tokens)  # An image's beams and steps all share them.
+    index = ImageIndex(torch.arange(len(pixels) * decoding.beams, device=lm.device), decoding.beams)
 
-    def look(_: torch.nn.Module, arguments: tuple[Tensor, ...]) -> Tensor:
-        return model.caption_states(arguments[0][:, -1], image_tokens, seats, kept).unsqueeze(1)
+    def attend(_: torch.nn.Module, arguments: tuple[Tensor, ...]) -> Tensor:
+        return model.caption_states(arguments[0][:, -1], image_tokens, index, kv_cache).unsqueeze(1)
 
     sampling = {"do_sample": True, "temperature": decoding.temperature, "top_p": decoding.top_p, "top_k": 0}
     lm.generation_config = GenerationConfig(  # in place of whatever the pretrained tower came with
@@ -62,8 +62,7 @@ def write_captions(
         **sampling if decoding.temperature else {},
     )
     start = torch.full((len(pixels), 1), start_token(tokenizer), device=lm.device)
-    gpus = [lm.device] if lm.device.type == "cuda" else []
-    with lm.get_output_embeddings().register_forward_pre_hook(look), torch.random.fork_rng(gpus):
+    with lm.get_output_embeddings().register_forward_pre_hook(attend), forked_generators(lm.device):
         seed_generators(stream_seed(decoding.seed, "captions", batch_number), lm.device)
         written = lm.generate(start, attention_mask=torch.ones_like(start))
     return [caption.strip() for caption in tokenizer.batch_decode(written, skip_special_tokens=True)]

@@ -9,22 +9,33 @@ from typing import Any
 import numpy as np
 import torch
 from PIL import Image
-from torch import Tensor
+from torch import Tensor, nn
 
+from grounding.config.schema import Config
 from grounding.data.image_cache import square_pixels
 from grounding.inference.decoding import IMAGES_AT_ONCE, Decoding, write_captions
-from grounding.model.batch import Packing, TextBatch
+from grounding.model.batch import Collator, Packing, TextBatch
 from grounding.model.building import load_model
+from grounding.model.joint import JointModel
+from grounding.model.targets import targets_for
 from grounding.run_folder import is_ours
 from grounding_datasets.common.errors import GroundingError, UsageError
 from grounding_datasets.common.files import StrPath, as_strings
 from grounding_datasets.common.logs import log
 from grounding_datasets.common.progress import bar, chunks
+from grounding_datasets.images import Encoded
 from grounding_datasets.photos import Photo, Unreadable, photo_of, read_in_batches
 from grounding_encoders import embedders
-from grounding_encoders.hardware import autocast, choose_device, choose_dtype, tune_for_inference
+from grounding_encoders.hardware import (
+    autocast,
+    choose_device,
+    choose_dtype,
+    forked_generators,
+    remove_fused_kernels,
+    tune_for_inference,
+)
 from grounding_encoders.hub import weights_digest
-from grounding_encoders.tokenization import encode_captions, first_words_whole
+from grounding_encoders.tokenization import first_words_whole
 from grounding_eval.retrieval import unit_length
 
 ImageLike = StrPath | Image.Image
@@ -34,7 +45,7 @@ _CAPTIONS_AT_ONCE = 96
 
 
 class Model:
-    """Each method takes one input or a list, and gives a row or an entry for each."""
+    """A model that sees. Each method takes one input or a list, and gives a row or an entry for each."""
 
     def __init__(self, model: StrPath, device: str = "auto", precision: str = "auto") -> None:
         if precision not in ("auto", "fp32", "bf16"):
@@ -42,16 +53,44 @@ class Model:
         self.name = os.path.abspath(model) if os.path.isdir(model) else os.fspath(model)
         self.device, self._run = choose_device(device), load_model(Path(model)) if is_ours(Path(model)) else None
         if self._run:
-            self._embedder = self._own_embedder()
-        elif embedders.is_open_clip(self.name):
-            self._embedder = embedders.open_clip_embedder(self.name)
+            self._network: nn.Module = self._run[0]
         else:
-            self._embedder = embedders.transformers_embedder(self.name)
-        network = self._embedder.network.to(self.device)
-        width = int(np.median([min(weight.shape) for weight in network.parameters() if weight.ndim == 2]))
+            load_embedder = (
+                embedders.open_clip_embedder if embedders.is_open_clip(self.name) else embedders.transformers_embedder
+            )
+            self._embedder = load_embedder(self.name)
+            self._network = self._embedder.network
+        self._network.to(self.device)
+        self._digest: str | None = None
+        self._handed_out = False
+        width = int(np.median([min(weight.shape) for weight in self._network.parameters() if weight.ndim == 2]))
         self._dtype = choose_dtype(precision, self.device, width)
-        if self._dtype == torch.float32:
-            tune_for_inference(network.vision if self._run else network)  # type: ignore[arg-type]
+        image_network = self._run[0].vision if self._run else self._network
+        if self._dtype == torch.float32 and image_network is not None:
+            tune_for_inference(image_network)
+
+    @property
+    def module(self) -> nn.Module:
+        """The torch module, with torch's own layers, to train or to change. The other methods see any change."""
+        remove_fused_kernels(self._network)
+        self._handed_out = True
+        return self._network
+
+    @property
+    def tokenizer(self) -> Any:
+        """A run's tokenizer."""
+        return self._require_run()[1]
+
+    def tokenize(self, captions: Sequence[str] | str, seed: int = 0) -> TextBatch:
+        """Make a batch for a run's `module`, with the targets of its LM loss. `seed` draws a masked LM's masks."""
+        model, tokenizer, config = self._require_run()
+        collator, targets = self._collator(), targets_for(model.text, tokenizer, config.model.text.mask_share)
+        return collator.batch(targets.on(collator.tokenize(as_strings(captions)), seed))
+
+    @property
+    def preprocess(self) -> Callable[[Image.Image], Tensor]:
+        """The function that makes `module`'s input from an image."""
+        return self._embedder.preprocess
 
     def encode_image(self, images: Images) -> np.ndarray:
         """[images, width], of unit length."""
@@ -90,14 +129,16 @@ class Model:
     def precision(self) -> str:
         return "bf16" if self._dtype == torch.bfloat16 else "fp32"
 
-    @cached_property
+    @property
     def digest(self) -> str:
-        return weights_digest(self._embedder.network)
+        if self._digest is None or self._handed_out:
+            self._digest = weights_digest(self._network)
+        return self._digest
 
     def embedded(
         self, photos: Iterable[Photo], skipped: list[Unreadable] | None = None
     ) -> Iterator[tuple[list[Photo], np.ndarray]]:
-        """Batch by batch. Unreadable photos are added to `skipped` if it is given, and are an error if not."""
+        """Embed photos batch by batch. Unreadable ones are added to `skipped` if it is given, and else are an error."""
         for read, pixels in self._pixels(photos, skipped, IMAGES_AT_ONCE[self.device.type]):
             yield read, self._unit(self._embedder.embed_images, pixels)
 
@@ -129,34 +170,52 @@ class Model:
         with autocast(self.device, self._dtype):
             return unit_length(embed(inputs).float().cpu().numpy())
 
-    def _own_embedder(self) -> embedders.Embedder:
+    def _require_run(self) -> tuple[JointModel, Any, Config]:
+        if not self._run:
+            raise UsageError(f"{self.name} is not a run, so tokenize its texts with its own library.")
+        return self._run
+
+    def _collator(self) -> Collator:
+        model, tokenizer, config = self._require_run()
+        return Collator(model.text, tokenizer, config.data.max_caption_tokens)
+
+    @cached_property
+    def _embedder(self) -> embedders.Embedder:
+        """A run's. Other models set theirs as they load."""
         assert self._run
         model, tokenizer, config = self._run
+        if model.vision is None:
+            raise GroundingError(f"{self.name} was trained without images, so it cannot see any. Use a grounded run.")
         if not config.loss_weights(config.arm).keys() & {"contrastive", "siglip"}:
             log.warning("%s was trained with no contrastive loss, so its embeddings mean nothing.", self.name)
-        to_device, size = partial(torch.as_tensor, device=self.device), model.vision.image_size  # type: ignore[union-attr]
 
         def embed_texts(texts: list[str]) -> Tensor:
             texts = first_words_whole(tokenizer, texts) if config.model.word_projection.hidden else texts
-            tokens = encode_captions(tokenizer, texts, config.data.max_caption_tokens)
-            batches = (TextBatch.to_read(part, Packing.of(model.text), to_device) for part in chunks(tokens, 128))
+            batches = map(self._collator().captions, chunks(texts, 128))
             return model.embedding(torch.cat([model.text_features(text) for text in batches]), is_text=True)
 
         return embedders.Embedder(
             model,
-            lambda image: torch.from_numpy(square_pixels(image, size)),
+            partial(_square_tensor, size=model.vision.image_size),
             lambda pixels: model.embedding(model.image_features(model.encode_image(pixels)), is_text=False),
             embed_texts,
             model.logit_scale.item() * (model.bridge.hubs.stretch if model.bridge.hubs else 1),
         )
 
 
+def _square_tensor(image: Encoded, size: int) -> Tensor:
+    return torch.from_numpy(square_pixels(image, size))
+
+
 ModelLike = Model | StrPath
 
 
 def load(model: ModelLike, *, device: str = "auto", precision: str = "auto") -> Model:
-    """A run folder, `hf-hub:ID` or a folder of open_clip's, or the id or folder of transformers' CLIP or SigLIP."""
-    return model if isinstance(model, Model) else Model(model, device, precision)
+    """Load a run, an open_clip model (`hf-hub:ID` or a folder), or transformers' CLIP or SigLIP (an id or a folder)."""
+    if isinstance(model, Model):
+        return model
+    with forked_generators(torch.device("cpu")):  # Building a model draws weights before it loads any.
+        return Model(model, device, precision)
 
 
 def _photos(images: Images) -> Iterator[Photo]:

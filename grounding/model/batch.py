@@ -2,7 +2,8 @@
 
 import heapq
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
+from functools import partial
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -11,14 +12,16 @@ import torch
 from torch import Tensor
 
 from grounding.model.targets import Example, Tokens, without_targets
+from grounding_encoders.hardware import send
 from grounding_encoders.head import ImageIndex
 from grounding_encoders.text import CAUSAL, family_of, first_position, longest_packable
+from grounding_encoders.tokenization import encode_captions
 
-Put = Callable[[np.ndarray], Tensor]
+ToDevice = Callable[[np.ndarray], Tensor]
 
 
 class Packing(NamedTuple):
-    """How a tower's texts share rows."""
+    """Sequence packing: how a tower's texts share rows."""
 
     row_length: int  # the length to aim at
     longest: int  # a batch with a longer text gets a row for each
@@ -45,7 +48,7 @@ def pack_rows(lengths: Sequence[int], row_length: int) -> tuple[np.ndarray, np.n
 
 @dataclass
 class TextBatch:
-    """Lengths alone tell tokens from padding, so any id may be a real token. Real tokens are numbered in order."""
+    """Texts packed into rows. Real tokens are numbered in order; lengths alone tell them from padding."""
 
     tokens: Tensor  # [rows, length]
     positions: Tensor | None  # [rows, length], each token's place in its text; None if a row is one text
@@ -54,25 +57,26 @@ class TextBatch:
     lengths: Tensor  # [texts]
     words: Tensor  # the distinct tokens
     word_of_token: Tensor  # [real tokens]
-    later: Tensor  # the real tokens that do not start a text
     predicting: Tensor  # the real tokens whose states predict something
     targets: Tensor  # what they predict
-    step_targets: int  # how many the whole step has, over all its parts and ranks
+    step_targets: int  # how many the whole step has, over all its microbatches and ranks
     packing: Packing
 
     @classmethod
-    def to_read(cls, texts: Sequence[Tokens], packing: Packing, to_device: Put) -> "TextBatch":
+    def to_read(cls, texts: Sequence[Tokens], packing: Packing, to_device: ToDevice) -> "TextBatch":
         return cls.of([without_targets(text) for text in texts], packing, to_device)
 
     @classmethod
-    def of(cls, examples: Sequence[Example], packing: Packing, to_device: Put, step_targets: int = 0) -> "TextBatch":
+    def of(
+        cls, examples: Sequence[Example], packing: Packing, to_device: ToDevice, step_targets: int = 0
+    ) -> "TextBatch":
         texts, asked, targets = zip(*examples, strict=True)
         lengths = np.array([len(text) for text in texts])
         packed = lengths.max() <= packing.longest
         rows, columns = (
             pack_rows(lengths.tolist(), packing.row_length) if packed else (np.arange(len(texts)), 0 * lengths)
         )
-        owners, within = _expand(lengths)
+        owners, within = expand(lengths)
         shape = rows.max() + 1, (columns + lengths).max()
         places, real = (rows * shape[1] + columns)[owners] + within, _joined(texts)
         tokens, positions = np.zeros((2, *shape), np.int64)
@@ -87,7 +91,6 @@ class TextBatch:
             lengths=to_device(lengths),
             words=to_device(words),
             word_of_token=to_device(word_of_token),
-            later=to_device(np.flatnonzero(within)),
             predicting=to_device(predicting),
             targets=to_device(_joined(targets)),
             step_targets=step_targets or max(1, len(predicting)),
@@ -119,36 +122,48 @@ def _joined(parts: Sequence[Sequence[int]]) -> np.ndarray:
     return np.fromiter(chain.from_iterable(parts), np.int64)
 
 
-def _expand(counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def expand(counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """For things that come in groups of these sizes, each one's group and its place there."""
     groups = np.repeat(np.arange(len(counts)), counts)
     return groups, np.arange(len(groups)) - (counts.cumsum() - counts)[groups]
 
 
-def image_index(states_of_each_image: Sequence[int], to_device: Put) -> ImageIndex:
-    (images, within), most = _expand(np.array(states_of_each_image)), max(1, *states_of_each_image)
+def image_index(states_of_each_image: Sequence[int], to_device: ToDevice) -> ImageIndex:
+    (images, within), most = expand(np.array(states_of_each_image)), max(1, *states_of_each_image)
     return ImageIndex(to_device(images * most + within), most)
 
 
-class Answers(NamedTuple):
-    """Soft labels for the token after each text."""
+class Collator:
+    """Makes text batches for one LM, on its device."""
 
-    words: Tensor  # [words], token ids
-    allowed: Tensor  # [texts, words]: those of each text's property
-    shares: Tensor  # [texts, words], summing to 1 over the whole step
+    def __init__(self, lm: Any, tokenizer: Any, max_tokens: int) -> None:
+        self.tokenizer, self.max_tokens = tokenizer, max_tokens
+        self.packing, self.to_device = Packing.of(lm), partial(send, device=lm.device)
+
+    def tokenize(self, captions: Sequence[str]) -> list[list[int]]:
+        return encode_captions(self.tokenizer, list(captions), self.max_tokens)
+
+    def batch(self, examples: Sequence[Example], step_targets: int = 0) -> TextBatch:
+        return TextBatch.of(examples, self.packing, self.to_device, step_targets)
+
+    def captions(self, captions: Sequence[str]) -> TextBatch:
+        """A batch of captions to embed, with nothing to predict."""
+        return self.batch([without_targets(tokens) for tokens in self.tokenize(captions)])
+
+    def image_index(self, states_of_each_image: Sequence[int]) -> ImageIndex:
+        return image_index(states_of_each_image, self.to_device)
 
 
 @dataclass
 class Batch:
-    """What one forward pass reads: all of a step, or one part of it."""
+    """What one forward pass reads: a whole step, or one microbatch of it."""
 
     text: TextBatch
     images: Tensor  # pixels, a frozen tower's tokens, or empty
-    seats: ImageIndex | None
+    image_index: ImageIndex | None
     passages: TextBatch | None = None
-    answers: Answers | None = None
     all_captions: TextBatch | None = None  # if `text` has only some
-    teacher_text: TextBatch | None = None  # `text`, in the rows that the teacher needs
+    inputs: dict[type, Any] = field(default_factory=dict)  # what each class of objective asked for
     dropout_seed: int = 0
 
 
@@ -160,34 +175,32 @@ class Pairing:
     image_ids: Tensor  # [images], equal for equal images
     caption_ids: Tensor  # [captions], equal for equal captions
     captions_of: Tensor  # [images, most]: the ids of each image's captions, then -1
-    own_images: slice
-    own_captions: slice
-    caption_of_token: Tensor  # [tokens], without the start tokens
-    own_tokens: slice
+    local_images: slice
+    local_captions: slice
+    caption_lengths: np.ndarray  # [captions], in tokens
 
     @classmethod
     def of(
-        cls, image_ids: Sequence[int], captions: Sequence[Sequence[Tokens]], own: slice, to_device: Put
+        cls, image_ids: Sequence[int], captions: Sequence[Sequence[Tokens]], local: slice, to_device: ToDevice
     ) -> "Pairing":
         first_use: dict[tuple[int, ...], int] = {}
         ids = np.array([first_use.setdefault(tuple(text), len(first_use)) for texts in captions for text in texts])
         counts = np.array([len(texts) for texts in captions])
-        image_of, within = _expand(counts)
+        image_of, within = expand(counts)
         captions_of = np.full((len(counts), counts.max()), -1)
         captions_of[image_of, within] = ids
         images = np.unique(image_ids, return_inverse=True)[1]
-        own_captions = slice(int(counts[: own.start].sum()), int(counts[: own.stop].sum()))
-        tokens = np.array([len(text) - 1 for texts in captions for text in texts])
-        own_tokens = slice(int(tokens[: own_captions.start].sum()), int(tokens[: own_captions.stop].sum()))
-        by_token = to_device(_expand(tokens)[0]), own_tokens
+        local_captions = slice(int(counts[: local.start].sum()), int(counts[: local.stop].sum()))
+        lengths = np.array([len(text) for texts in captions for text in texts])
         return cls(
-            to_device(image_of), to_device(images), to_device(ids), to_device(captions_of), own, own_captions, *by_token
+            to_device(image_of),
+            to_device(images),
+            to_device(ids),
+            to_device(captions_of),
+            local,
+            local_captions,
+            lengths,
         )
-
-    def by_token(self) -> "Pairing":
-        """As if each token were a copy of its caption."""
-        image_of, ids = (each.index_select(0, self.caption_of_token) for each in (self.image_of, self.caption_ids))
-        return replace(self, image_of=image_of, caption_ids=ids, own_captions=self.own_tokens)
 
     def matching(self, images: slice = slice(None), captions: slice = slice(None)) -> Tensor:
         """[images, captions]. Pairs that share their image or their caption must not push each other away."""
@@ -195,18 +208,19 @@ class Pairing:
         return same_image | (self.captions_of[images, :, None] == self.caption_ids[captions]).any(1)
 
     @property
-    def own_image_of(self) -> Tensor:
+    def local_image_of(self) -> Tensor:
         """For each of this rank's captions, its image among this rank's."""
-        return self.image_of[self.own_captions] - self.own_images.start
+        return self.image_of[self.local_captions] - self.local_images.start
 
 
 @dataclass
 class Step:
     """This rank's share of one step. The counts and the digest are those of all ranks together."""
 
-    parts: list[Batch] = field(default_factory=list)
+    microbatches: list[Batch] = field(default_factory=list)
     pairing: Pairing | None = None
     pairs: int = 0
     tokens: int = 0
-    digest: str = ""  # of the tokens that every arm reads
+    digest: str = ""  # of the tokens that the arm consumes
+    lm_digest: str = ""  # of those that the text tower reads, if they are fewer
     sentences: str = ""  # the same for the sentences of the say stage

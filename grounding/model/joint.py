@@ -1,6 +1,8 @@
 """The joint model. Images never enter the text tower, so it is the same network in every arm and exports as it is."""
 
 import math
+from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -8,15 +10,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from grounding.config.schema import Config
+from grounding.config.sections.model import Model
 from grounding.model.batch import Batch, TextBatch
-from grounding.model.teacher import TeacherLM
 from grounding_encoders.head import CaptionHead, ImageIndex
 from grounding_encoders.hubness import HubCorrection
-from grounding_encoders.layers import blocks_of, hold_frozen_statistics, results_of, states_in
+from grounding_encoders.layers import hold_frozen_statistics, results_of
 from grounding_encoders.output_layer import OutputLayer
 from grounding_encoders.projection import ImageProjection, WordProjection
-from grounding_encoders.text import hidden_states, routers_of
+from grounding_encoders.text import hidden_states
 from grounding_encoders.vision import VisionTower
 
 MAX_LOGIT_SCALE = 100.0
@@ -25,23 +26,20 @@ MAX_LOGIT_SCALE = 100.0
 @dataclass
 class Outputs:
     text_states: Tensor  # [real tokens, text width]
-    early_states: Tensor | None  # the same after the first block, if an objective reads them
-    routing: list[tuple[Tensor, ...]]  # what each router of a mixture of experts gave
+    tapped: dict[nn.Module, Any]  # what each module that an objective taps returned for the captions
     passage_states: Tensor | None
     image_tokens: Tensor  # [images, 1 + patches, image width]; empty in an arm without images
 
 
 class Bridge(nn.Module):
-    """Everything between the two towers."""
+    """The caption head and the projections: all that lies between the two towers."""
 
     text_mean: Tensor
     text_std: Tensor
 
-    def __init__(self, text: Any, image_width: int, study: Config) -> None:
+    def __init__(self, text: Any, image_width: int, config: Model) -> None:
         super().__init__()
         text_width = text.get_output_embeddings().in_features
-        config, losses = study.model, study.loss_weights(study.arm)
-        sigmoid = "siglip" in losses
         self.head = CaptionHead(text_width, image_width, config.head.width, config.head.heads, config.head.layers)
         self.text_projection: nn.Module = (
             WordProjection(text.get_input_embeddings().weight, config.embed_dim, **dict(config.word_projection))
@@ -49,19 +47,13 @@ class Bridge(nn.Module):
             else nn.Linear(text_width, config.embed_dim)
         )
         self.image_projection = ImageProjection(image_width, config.embed_dim, **dict(config.image_projection))
-        self.log_logit_scale = nn.Parameter(torch.tensor(math.log(10 if sigmoid else 1 / 0.07)))
-        self.logit_bias = nn.Parameter(torch.tensor(-10.0)) if sigmoid else None
+        self.log_logit_scale = nn.Parameter(torch.tensor(math.log(1 / 0.07)))
         self.hubs = HubCorrection(config.embed_dim, config.hub_correction) if config.hub_correction else None
-        self.token_projection = self.imagination = None
-        if "token_contrastive" in losses:
-            self.token_projection = nn.Sequential(nn.LayerNorm(text_width), nn.Linear(text_width, config.embed_dim))
-        if "imagine" in losses:
-            self.imagination = nn.Linear(text_width, 2 * image_width)
         self.register_buffer("text_mean", torch.zeros(text_width))
         self.register_buffer("text_std", torch.ones(text_width))
 
     def calibrate(self, text_states: Tensor) -> None:
-        """A few dimensions of a pretrained tower's states are huge, and would drown the rest in every new layer."""
+        """Fit `standardize`. A few dimensions of a pretrained tower's states are huge, and would drown the rest."""
         self.text_mean.copy_(text_states.mean(0))
         self.text_std.copy_(text_states.std(0, correction=0).clamp(min=0.01 * text_states.std().item()))
 
@@ -70,24 +62,27 @@ class Bridge(nn.Module):
 
 
 class JointModel(nn.Module):
-    """`vision` is None where batches hold a frozen tower's cached tokens, and `bridge` too with no images."""
+    """A text tower, a vision tower and the bridge between them.
+
+    `vision` is None where batches hold a frozen tower's cached tokens, and `bridge` too in an arm without images.
+    """
 
     def __init__(self, text: Any, vision: VisionTower | None, bridge: Bridge | None) -> None:
         super().__init__()
         self.text, self.vision = text, vision
         self.bridge: Any = bridge
         self.output_layer = OutputLayer(text.eval())
-        self.routers = routers_of(text)
-        self.teacher: TeacherLM | None = None
+        self.text_width: int = self.output_layer.linear.in_features
+        self.objectives = nn.ModuleDict()  # in training; here so that their parameters are trained and saved
 
-    def forward(self, batch: Batch) -> Outputs:
+    def forward(self, batch: Batch, taps: Sequence[nn.Module] = ()) -> Outputs:
         # All text goes first, so that the tower draws the same dropout masks in every arm.
-        wanted = self.bridge is not None and self.bridge.token_projection is not None
-        with results_of(blocks_of(self.text)[:1] if wanted else []) as early, results_of(self.routers) as routing:
+        with ExitStack() as stack:
+            results = {module: stack.enter_context(results_of([module])) for module in taps}
             text_states = self.encode_text(batch.text)
-        early_states = batch.text.unpacked(states_in(early[0])) if early else None
+        tapped = {module: calls[0] for module, calls in results.items()}
         passage_states = None if batch.passages is None else self.encode_text(batch.passages)
-        return Outputs(text_states, early_states, routing, passage_states, self.encode_image(batch.images))
+        return Outputs(text_states, tapped, passage_states, self.encode_image(batch.images))
 
     def train(self, mode: bool = True) -> Self:
         super().train(mode)
@@ -100,9 +95,9 @@ class JointModel(nn.Module):
     def encode_image(self, images: Tensor) -> Tensor:
         return images.float() if self.vision is None or not len(images) else self.vision(images)
 
-    def caption_states(self, states: Tensor, image_tokens: Tensor, seats: ImageIndex, kept: Any = None) -> Tensor:
-        """The states after each has looked at its image."""
-        return states + self.bridge.head(self.bridge.standardize(states), image_tokens, seats, kept)
+    def caption_states(self, states: Tensor, image_tokens: Tensor, index: ImageIndex, kv_cache: Any = None) -> Tensor:
+        """The text states after cross-attention to their images."""
+        return states + self.bridge.head(self.bridge.standardize(states), image_tokens, index, kv_cache)
 
     def token_loss(self, text: TextBatch, predictors: Tensor) -> Tensor:
         """These texts' share of the mean over all the step's tokens."""
@@ -114,17 +109,13 @@ class JointModel(nn.Module):
         return self.bridge.standardize(sums.index_add(0, text.owners, states.float()) / text.lengths.unsqueeze(1))
 
     def text_features(self, text: TextBatch, states: Tensor | None = None) -> Tensor:
-        """`states` saves reading the text again."""
+        """Embed texts in the joint space. Give their `states` if they are at hand."""
         project = self.bridge.text_projection
         if isinstance(project, WordProjection):
             features = project(self.text.get_input_embeddings()(text.words), text.word_of_token, text.lengths)
         else:
             features = project(self.text_summary(text, self.encode_text(text) if states is None else states))
         return F.normalize(features.float(), dim=-1)
-
-    def imagine(self, text: TextBatch, states: Tensor) -> Tensor:
-        """[texts, 2, image width]: a pooled token and a mean patch."""
-        return self.bridge.imagination(self.text_summary(text, states)).unflatten(1, (2, -1))
 
     def image_features(self, image_tokens: Tensor) -> Tensor:
         return F.normalize(self.bridge.image_projection(image_tokens).float(), dim=-1)

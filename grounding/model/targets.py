@@ -1,4 +1,4 @@
-"""What a tower is asked to predict. This is all that training knows of the difference between causal and masked LMs."""
+"""LM targets: what a tower is asked to predict. Training knows no other difference between causal and masked LMs."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -41,7 +41,7 @@ class NextToken:
 
 @dataclass(frozen=True)
 class MaskedTokens:
-    """Every asked token is replaced by the mask, and all losses share that one pass, so none can see it."""
+    """Masked-LM targets. Each is replaced by the mask, and all losses share that one pass, so none can see it."""
 
     start: int
     mask: int

@@ -11,11 +11,11 @@ from grounding_encoders.output_layer import OutputLayer
 from grounding_encoders.text import family_of, hidden_states
 
 
-class TeacherLM:
-    """Not a module, so that it is never trained, sharded or saved with its student."""
+class FrozenLM:
+    """An LM that only gives targets. It is not a module, so that it is never trained, sharded or saved."""
 
-    def __init__(self, lm: Any, temperature: float) -> None:
-        self.lm, self.temperature = lm.eval().requires_grad_(False), temperature
+    def __init__(self, lm: Any) -> None:
+        self.lm = lm.eval().requires_grad_(False)
         self.packing, self.output_layer = Packing.of(lm), OutputLayer(lm)
 
     @torch.no_grad()

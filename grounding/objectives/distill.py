@@ -1,31 +1,32 @@
 """The tower's predictions on the captions should be those of a larger LM that reads only text (Hinton et al. 2015)."""
 
-import torch
-import torch.nn.functional as F
-from torch import Tensor
-from torch.utils.checkpoint import checkpoint
+from collections.abc import Sequence
 
-from grounding.model.batch import Batch
+from grounding.model.batch import Batch, Collator, TextBatch
+from grounding.model.building import teacher_lm
 from grounding.model.joint import JointModel, Outputs
-from grounding_encoders.output_layer import LOGITS_AT_ONCE
+from grounding.model.targets import Example
+from grounding.model.teacher import FrozenLM
+from grounding.objectives.base import Objective, Setup, Terms
+from grounding.run_folder import TEACHER
+from grounding_encoders.output_layer import summed_divergence
 
 
-def losses(model: JointModel, batch: Batch, outputs: Outputs) -> dict[str, Tensor]:
-    """KL(teacher || tower) for each token, times the squared temperature."""
-    teacher = model.teacher
-    assert teacher is not None and batch.teacher_text is not None
-    layers = model.output_layer, teacher.output_layer
-    width = min(layer.linear.out_features for layer in layers)  # Some models pad their vocabulary.
+class Distill(Objective):
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup)
+        assert setup.config.model.teacher
+        self.temperature = setup.config.model.teacher.temperature
+        lm = teacher_lm(setup.config.model, setup.tokenizer, setup.folder and setup.folder / TEACHER)
+        self.teacher = FrozenLM(lm.to(setup.model.text.device))
 
-    def divergence(*states: Tensor) -> Tensor:
-        own, taught = (
-            (layer.logits(each)[:, :width].float() / teacher.temperature).log_softmax(1)
-            for layer, each in zip(layers, states, strict=True)
-        )
-        return F.kl_div(own, taught, reduction="sum", log_target=True)
+    def inputs(self, examples: Sequence[Example], collator: Collator) -> TextBatch:
+        """The captions again, in the rows that the teacher's architecture needs."""
+        return TextBatch.of(examples, self.teacher.packing, collator.to_device)
 
-    states = batch.text.predictors(outputs.text_states), teacher.predictors(batch.teacher_text)
-    size = max(1, LOGITS_AT_ONCE[states[0].device.type] // width)
-    chunks = zip(*(each.split(size) for each in states), strict=True)
-    total = torch.stack([checkpoint(divergence, *chunk, use_reentrant=False) for chunk in chunks]).sum()
-    return {"distill": total * teacher.temperature**2 / batch.text.step_targets}
+    def losses(self, model: JointModel, batch: Batch, outputs: Outputs) -> Terms:
+        """KL(teacher || tower) for each token, times the squared temperature."""
+        student = model.output_layer, batch.text.predictors(outputs.text_states)
+        teacher = self.teacher.output_layer, self.teacher.predictors(batch.inputs[type(self)])
+        divergence = summed_divergence(*teacher, *student, self.temperature)
+        return {"distill": divergence * self.temperature**2 / batch.text.step_targets}

@@ -1,11 +1,12 @@
 """The tower's own loss, on the answers to instructions alone."""
 
-from torch import Tensor
-
 from grounding.model.batch import Batch
 from grounding.model.joint import JointModel, Outputs
-from grounding.objectives import blind
+from grounding.objectives.base import Objective, Terms
 
 
-def losses(model: JointModel, batch: Batch, outputs: Outputs) -> dict[str, Tensor]:
-    return {"instruct": blind.losses(model, batch, outputs)["blind"]}
+class Instruct(Objective):
+    needs = "a later stage"
+
+    def losses(self, model: JointModel, batch: Batch, outputs: Outputs) -> Terms:
+        return {"instruct": model.token_loss(batch.text, batch.text.predictors(outputs.text_states))}

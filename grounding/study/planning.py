@@ -20,14 +20,14 @@ from grounding.data.sources import packer_for, planted_world
 from grounding.distributed import Distributed
 from grounding.model import building
 from grounding.run_folder import planned_runs
-from grounding.study.workers import seats
+from grounding.study.workers import worker_devices
 from grounding.training.loop import Trainer
 from grounding_datasets import images
 from grounding_datasets.common.files import expand_variables
 from grounding_datasets.locations import require_shards
 from grounding_datasets.shard_writer import Sample, write_shards
 from grounding_datasets.shards import open_shards
-from grounding_encoders.hardware import choose_device, cpu_threads, device_name
+from grounding_encoders.hardware import choose_device, cpu_threads, device_name, forked_generators
 from grounding_encoders.tokenization import load_tokenizer
 from grounding_eval.grading import grade
 from grounding_eval.questions import Task
@@ -45,16 +45,16 @@ ASSUMPTIONS = (
 
 
 def plan(config: ConfigLike = None, *, overrides: Overrides = ()) -> dict[str, Any]:
-    """Reads one shard of each source and times a few steps of each arm. Makes no study folder."""
+    """Estimate a study's cost and power, from one shard of each source and a few steps of each arm."""
     study = load_config(config, overrides)
     return _plan_sweep([_plan(point) for point in sweep_points(study)]) if study.sweep else _plan(study)
 
 
 def _plan_sweep(plans: list[dict[str, Any]]) -> dict[str, Any]:
     """The power is the first point's."""
-    totals = {key: sum(own[key] for own in plans) for key in ("seconds", "study_bytes", "cache_bytes")}
-    runs = [f"{number}/{run}" for number, own in enumerate(plans) for run in own["runs"]]
-    arms = [arm | {"arm": f"{number}/{arm['arm']}"} for number, own in enumerate(plans) for arm in own["arms"]]
+    totals = {key: sum(point[key] for point in plans) for key in ("seconds", "study_bytes", "cache_bytes")}
+    runs = [f"{number}/{run}" for number, point in enumerate(plans) for run in point["runs"]]
+    arms = [arm | {"arm": f"{number}/{arm['arm']}"} for number, point in enumerate(plans) for arm in point["arms"]]
     return plans[0] | totals | {"runs": runs, "arms": arms}
 
 
@@ -67,18 +67,15 @@ def _plan(study: Config) -> dict[str, Any]:
     counts = {split: sum(count for count, _ in found) for split, found in glimpses.items()}
     later = study.say.steps * study.say.batch_size // 5 if study.say else 0  # Five sentences cost about one pair.
     later += study.instruct.steps * study.instruct.batch_size if study.instruct else 0
-    with tempfile.TemporaryDirectory() as folder, cpu_threads(study.train.threads):
+    with tempfile.TemporaryDirectory() as folder, cpu_threads(study.train.threads), forked_generators(device):
         write_shards((sample for _, samples in glimpses["train"] for sample in samples), Path(folder) / "shards")
         small = {"train": [Source(path=f"{folder}/shards")], "validation": [], "test": [], "drop_stating": False}
         rehearsal = study.model_copy(update={"data": study.data.model_copy(update=small), "say": None})
         prepared = prepare(rehearsal)
-        timed = {
-            arm: _rehearse(rehearsal.for_run(arm, 0), prepared, counts["test"] + later, Path(folder))
-            for arm in study.arms
-        }
+        timed = {arm: _rehearse(rehearsal.for_run(arm, 0), prepared, counts["test"] + later) for arm in study.arms}
         image_seconds, cache_bytes = _image_costs(study, prepared, sum(counts.values()), device)
     runs = planned_runs(study)
-    at_once = min(len(runs), len(seats(study)))
+    at_once = min(len(runs), len(worker_devices(study)))
     arms: list[dict[str, Any]] = [
         {"arm": arm, "runs": sum(name == arm for name, _ in runs), **costs} for arm, costs in timed.items()
     ]
@@ -118,14 +115,13 @@ def _seconds(action: Callable[[], object]) -> float:
     return time.perf_counter() - start
 
 
-def _rehearse(config: Config, prepared: Prepared, more_pairs: int, folder: Path) -> dict[str, float]:
+def _rehearse(config: Config, prepared: Prepared, more_pairs: int) -> dict[str, float]:
     tokenizer = load_tokenizer(prepared.tokenizer)
     model = building.build_model(config, tokenizer, prepared.image_width).to(choose_device(config.device))
     teacher = config.for_teacher()
-    seconds = _rehearse(teacher, prepared, 0, folder)["seconds_each"] if teacher else 0.0
-    building.attach_teacher(model, config, tokenizer)
+    seconds = _rehearse(teacher, prepared, 0)["seconds_each"] if teacher else 0.0
     if config.arm.trained:
-        trainer = Trainer(config, prepared, model, tokenizer, folder, Distributed())
+        trainer = Trainer(config, prepared, model, tokenizer, None, Distributed())
         model.train()
 
         def step(number: int) -> float:

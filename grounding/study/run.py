@@ -1,30 +1,48 @@
 """One run from start to finish: train, save, measure. Called again, it goes on from where it stopped."""
 
 import gc
-from contextlib import nullcontext
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors.torch import save_file
 
 from grounding.config.schema import Config
 from grounding.data.preparation import Prepared
 from grounding.distributed import Distributed, shaped_like
 from grounding.inference.evaluation import OpenModel
-from grounding.model.building import attach_teacher, build_model, save_model
+from grounding.model.batch import Collator
+from grounding.model.building import build_model, load_model, read_sight_weights, save_model
 from grounding.model.joint import JointModel
-from grounding.run_folder import CHECKPOINT, FOLDER_FORMAT, MODEL, TEACHER, TRAINING, claim, is_finished, sole_writer
+from grounding.objectives import attach_objectives
+from grounding.objectives.base import Setup
+from grounding.records import Training
+from grounding.run_folder import (
+    CHECKPOINT,
+    FOLDER_FORMAT,
+    MODEL,
+    SIGHT_WEIGHTS,
+    TEACHER,
+    TRAINING,
+    claim,
+    is_finished,
+    sole_writer,
+)
 from grounding.training.checkpoints import Progress, collected, saving, weights_of
 from grounding.training.loop import Trainer
+from grounding.training.stages import all_losses
 from grounding.training.validation import Validator
-from grounding_datasets.common.files import remove_unfinished, write_json
-from grounding_encoders.hardware import choose_device, cpu_threads, device_name, training_dtype
+from grounding_datasets.common.errors import GroundingError
+from grounding_datasets.common.files import read_json, remove_unfinished, write_json
+from grounding_encoders.hardware import choose_device, cpu_threads, device_name, forked_generators, training_dtype
 from grounding_encoders.hub import weights_digest
 from grounding_encoders.hubness import BANK_SIZE
 from grounding_encoders.tokenization import load_tokenizer
 from grounding_eval.grading import grade
-from grounding_eval.scores import write_scores
+from grounding_eval.scores import SUMMARY, write_scores
 
 IMAGE_USE_CAPTIONS = 500
 
@@ -32,22 +50,30 @@ IMAGE_USE_CAPTIONS = 500
 def execute_run(
     config: Config, prepared: Prepared, folder: Path, ranks: Distributed, device: str, patience: float = 3
 ) -> None:
-    """Every rank calls it. All train, and the leader does the rest."""
-    with sole_writer(folder, patience) if ranks.is_main else nullcontext(), cpu_threads(config.train.threads):
+    """Train, save, measure and score a run. Every rank calls it: all train, and the main one does the rest."""
+    with (
+        sole_writer(folder, patience) if ranks.is_main else nullcontext(),
+        cpu_threads(config.train.threads),
+        forked_generators(choose_device(device)),
+    ):
         if ranks.is_main:
             claim(folder, config, {key: prepared.record[key] for key in ("digests", "data", "vision", "versions")})
             remove_unfinished(folder)
         if not ranks.all_max(ranks.is_main and (folder / MODEL).exists()):
+            if ranks.is_main:
+                (folder / SUMMARY).unlink(missing_ok=True)  # Any scores are those of a model that has been deleted.
             if teacher := config.for_teacher():
                 execute_run(teacher, prepared, folder / TEACHER, ranks, device)
-                ranks.barrier()  # All read what the leader saved.
-            _train_and_save(config, prepared, folder, ranks, choose_device(device))
+                ranks.barrier()  # All read what the main rank saved.
+            with _memory_errors_explained():
+                _train_and_save(config, prepared, folder, ranks, choose_device(device))
             gc.collect()  # Hooks tie a model into cycles, which would hold its memory through the next runs.
         if not ranks.is_main:
             return
         (folder / CHECKPOINT).unlink(missing_ok=True)
         if not is_finished(folder):
-            # From the saved files, so that the scores are those of the model that users get.
+            # From the saved files, so that a failure costs no training, and the figures are of the model users get.
+            _measure_on_images(config, prepared, folder, choose_device(device))
             model = OpenModel(folder, device)
             graded = {task.name: grade(task, model.scorer) for task in prepared.tasks}
             summaries = {
@@ -57,47 +83,79 @@ def execute_run(
             write_scores(folder, (row for rows, _ in graded.values() for row in rows), summary)
 
 
+@contextmanager
+def _memory_errors_explained() -> Iterator[None]:
+    try:
+        yield
+    except (MemoryError, RuntimeError) as error:
+        if not isinstance(error, MemoryError | torch.OutOfMemoryError) and "allocate memory" not in str(error):
+            raise
+        raise GroundingError(
+            "Training ran out of memory. Raise train.accumulate, or set train.activation_checkpointing=true, and run "
+            "the same command again."
+        ) from error
+
+
 def _train_and_save(config: Config, prepared: Prepared, folder: Path, ranks: Distributed, device: torch.device) -> None:
     tokenizer = load_tokenizer(prepared.tokenizer)
     model = build_model(config, tokenizer, prepared.image_width)
-    record: dict[str, Any] = {
+    record: Training = {
         "format": FOLDER_FORMAT,
         "initial_weights": weights_digest(model.text),
         "device": device_name(device),
         "precision": str(training_dtype(model.to(device).text, config.train.precision)).removeprefix("torch."),
         "torch": torch.__version__,
+        "parameters": sum(parameter.numel() for parameter in model.parameters()),
     }
-    record |= asdict(Progress()) | {"parameters": sum(parameter.numel() for parameter in model.parameters())}
-    attach_teacher(model, config, tokenizer, folder / TEACHER)
+    progress = Progress()
     if config.arm.trained:
         trainer = Trainer(config, prepared, model, tokenizer, folder, ranks)
-        record |= asdict(trainer.train()) | {"parameters": trainer.trained_parameters}
+        progress, record["parameters"] = trainer.train(), trainer.trained_parameters
+        record["losses"] = {
+            name: w for name, w in config.loss_weights(config.arm).items() if name in trainer.objectives
+        }
         del trainer  # and the optimizer's memory with it
-    if config.train.compile or (ranks.world_size > 1 and config.train.parallel == "fsdp"):
-        weights = collected(weights_of(model), ranks)
-        if ranks.is_main:
-            model = _plain_model(config, prepared, tokenizer, weights).to(device)
-    if not ranks.is_main:
+    # transformers cannot save a sharded or compiled tower, so a plain one takes its weights.
+    rebuilt = config.train.compile or (ranks.world_size > 1 and config.train.parallel == "fsdp")
+    weights = collected(weights_of(model), ranks) if rebuilt else {}
+    if ranks.is_main:
+        with saving(folder / MODEL) as scratch:
+            save_model(
+                _plain_model(config, prepared, tokenizer, folder, weights) if rebuilt else model, tokenizer, scratch
+            )
+            write_json(scratch / TRAINING, {**record, **asdict(progress)})
+
+
+def _measure_on_images(config: Config, prepared: Prepared, folder: Path, device: torch.device) -> None:
+    """Fit the hubness correction, and add the held-out caption losses and retrieval to the run's record."""
+    corrects_hubness = config.model.hub_correction and config.arm.images != "none"
+    if not corrects_hubness and not len(prepared.test):
         return
-    if model.bridge is not None and model.bridge.hubs is not None:
-        train = Validator(
-            model.eval(), tokenizer, config.data.max_caption_tokens, prepared.images, prepared.train.pooled
-        )
+    model, tokenizer, _ = load_model(folder, with_frozen_tower=False)
+    collator = Collator(model.to(device).text, tokenizer, config.data.max_caption_tokens)
+    if corrects_hubness:
+        train = Validator(model, collator, prepared.images, prepared.train.pooled)
         model.bridge.hubs.fill(*train.features(BANK_SIZE, captions_each=1)[:2])
+        with saving(folder / MODEL / SIGHT_WEIGHTS) as scratch:
+            save_file(read_sight_weights(folder) | model.bridge.hubs.state_dict(prefix="bridge.hubs."), scratch)
     if len(prepared.test):
-        test = Validator(model.eval(), tokenizer, config.data.max_caption_tokens, prepared.test_images, prepared.test)
-        record["caption_loss"] = test.caption_losses(IMAGE_USE_CAPTIONS)
+        test, record = (
+            Validator(model, collator, prepared.test_images, prepared.test),
+            read_json(folder / MODEL / TRAINING),
+        )
+        losses, gain = test.caption_losses(IMAGE_USE_CAPTIONS)
+        record["caption_loss"] = losses | gain
         if model.bridge is not None:
             record["retrieval"] = test.retrieval()
-    with saving(folder / MODEL) as scratch:
-        save_model(model, tokenizer, scratch)
-        write_json(scratch / TRAINING, record)
+        write_json(folder / MODEL / TRAINING, record)
 
 
 @torch.no_grad()
-def _plain_model(config: Config, prepared: Prepared, tokenizer: Any, weights: dict[str, torch.Tensor]) -> JointModel:
-    """Neither sharded nor compiled."""
+def _plain_model(
+    config: Config, prepared: Prepared, tokenizer: Any, folder: Path, weights: dict[str, torch.Tensor]
+) -> JointModel:
     model = build_model(config, tokenizer, prepared.image_width)
+    attach_objectives(all_losses(config), Setup(config, model, tokenizer, prepared.image_width, folder))
     for name, tensor in weights_of(model).items():
         tensor.copy_(shaped_like(tensor, weights[name]))
     return model

@@ -21,7 +21,7 @@ Run = tuple[Config, Path]
 _USEFUL_THREADS = 8  # More gain less than another run does.
 
 
-def seats(config: Config) -> list[str]:
+def worker_devices(config: Config) -> list[str]:
     """A device for each run that can go at once. Each process holds its own torch, so there are never very many."""
     device, threads = choose_device(config.device), config.train.threads
     fitting = max(1, core_count() // (threads or _USEFUL_THREADS))
@@ -33,12 +33,12 @@ def seats(config: Config) -> list[str]:
 
 
 def make_runs(runs: list[Run], prepared: Prepared, ranks: Distributed, device: str) -> None:
-    """Under torchrun, all ranks make each run together."""
+    """Make the unfinished runs, several at once where there is room. Under torchrun, all ranks make each together."""
     missing = [(config, folder) for config, folder in runs if ranks.world_size > 1 or not is_finished(folder)]
     log.info("Runs to make: %d; finished already: %d", len(missing), len(runs) - len(missing))
-    devices = seats(runs[0][0])[: len(missing)] if ranks.world_size == 1 else []
+    devices = worker_devices(runs[0][0])[: len(missing)] if ranks.world_size == 1 else []
     if len(devices) > 1:
-        jobs = [(missing, prepared, own, max(1, core_count() // len(devices)), log.level) for own in devices]
+        jobs = [(missing, prepared, name, max(1, core_count() // len(devices)), log.level) for name in devices]
         with deferred_stop(_stop_workers) as request:
             try:
                 list(in_processes(_take_runs, jobs, len(jobs)))
@@ -56,7 +56,7 @@ def _stop_workers() -> None:
 
 
 def _take_runs(runs: list[Run], prepared: Prepared, device: str, threads: int, log_level: int) -> None:
-    """Each worker makes every run whose lock it can get. When stopped it returns, for an error would kill the rest."""
+    """A worker: makes every run whose lock it can get. When stopped it returns, for an error would kill the rest."""
     torch.set_num_threads(threads)
     log_to_stderr(log_level)
     try:

@@ -4,9 +4,11 @@ Data order and dropout follow from the seed and the step, so the step is all the
 """
 
 import json
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
+from itertools import chain
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -16,19 +18,21 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
-from grounding.distributed import Distributed, shaped_like, whole
+from grounding.distributed import Distributed, full_tensor, shaped_like
 from grounding.model.batch import Step
+from grounding.model.building import current_name
 from grounding_datasets.common.errors import GroundingError, reason
 from grounding_datasets.common.files import atomic, digest
 
-CHECKPOINT_FORMAT = 2
+CHECKPOINT_FORMAT = 3
 
 
 @dataclass
 class Progress:
     step: int = 0
     tokens: int = 0
-    tokens_digest: str = ""  # of every token read so far, in order
+    tokens_digest: str = ""  # of every token consumed so far, in order
+    lm_digest: str = ""  # of those that the text tower read, if `train.read_every` makes them fewer
     seconds: float = 0.0
     step_flops: float = 0.0  # counted on one step; format 1 lacks it
     sentences_digest: str = ""  # of the say stage's sentences
@@ -37,6 +41,8 @@ class Progress:
         self.step, self.tokens = self.step + 1, self.tokens + step.tokens
         if step.digest:
             self.tokens_digest = digest(self.tokens_digest, step.digest)
+        if step.lm_digest:
+            self.lm_digest = digest(self.lm_digest, step.lm_digest)
         if step.sentences:
             self.sentences_digest = digest(self.sentences_digest, step.sentences)
 
@@ -47,8 +53,8 @@ def weights_of(model: nn.Module) -> dict[str, Tensor]:
 
 
 def collected(tensors: dict[str, Tensor], ranks: Distributed) -> dict[str, Tensor]:
-    """Whole and in the leader's main memory. Every rank must call it."""
-    gathered = ((name, whole(tensor.detach())) for name, tensor in tensors.items())
+    """Gather tensors, unsharded, into the main rank's CPU memory. Every rank must call it."""
+    gathered = ((name, full_tensor(tensor.detach())) for name, tensor in tensors.items())
     return {name: tensor.cpu().contiguous() for name, tensor in gathered if ranks.is_main}
 
 
@@ -67,8 +73,9 @@ def save_checkpoint(
     path: Path, model: nn.Module, optimizer: torch.optim.Optimizer, progress: Progress, ranks: Distributed
 ) -> None:
     tensors = {f"model/{name}": tensor for name, tensor in weights_of(model).items()}
-    for number, state in sorted(optimizer.state_dict()["state"].items()):
-        tensors |= {f"optimizer/{number}/{name}": tensor for name, tensor in sorted(state.items())}
+    for name, parameter in model.named_parameters():
+        state = optimizer.state.get(parameter, {})
+        tensors |= {f"optimizer/{name}/{moment}": tensor for moment, tensor in sorted(state.items())}
     tensors = collected(tensors, ranks)
     if ranks.is_main:
         metadata = {"format": str(CHECKPOINT_FORMAT), "progress": json.dumps(asdict(progress))}
@@ -76,7 +83,7 @@ def save_checkpoint(
         with saving(path) as scratch, TemporaryDirectory(".partial", scratch.name, path.parent) as inner:
             save_file(tensors, Path(inner, path.name), metadata)
             Path(inner, path.name).replace(scratch)
-    ranks.barrier()  # torchrun kills the leader when another rank leaves.
+    ranks.barrier()  # torchrun kills the main rank when another rank leaves.
 
 
 @contextmanager
@@ -93,18 +100,32 @@ def _opened(path: Path) -> Iterator[Any]:
 @torch.no_grad()
 def restore_weights(path: Path, model: nn.Module) -> Progress:
     with _opened(path) as file:
+        keys = {current_name(key.removeprefix("model/")): key for key in file.keys()}  # noqa: SIM118
         for name, tensor in weights_of(model).items():
-            tensor.copy_(shaped_like(tensor, file.get_tensor(f"model/{name}")))
+            tensor.copy_(shaped_like(tensor, file.get_tensor(keys[name])))
         return Progress(**json.loads(file.metadata()["progress"]))
 
 
-def restore_optimizer(path: Path, optimizer: torch.optim.Optimizer) -> None:
-    parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
-    state: dict[int, dict[str, Tensor]] = {}
+def restore_optimizer(path: Path, model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
+    names = {parameter: name for name, parameter in model.named_parameters()}
+    groups = [[names[parameter] for parameter in group["params"]] for group in optimizer.param_groups]
+    numbers = {name: number for number, name in enumerate(chain(*groups))}
+    parameters, state = dict(model.named_parameters()), defaultdict[int, dict[str, Tensor]](dict)
     with _opened(path) as file:
+        numbered = _numbered_names(groups) if int(file.metadata()["format"]) < 3 else None
         for key in file.keys():  # noqa: SIM118
             if key.startswith("optimizer/"):
-                (_, number, name), values = key.split("/"), file.get_tensor(key).clone()
-                own = values if name == "step" else shaped_like(parameters[int(number)], values)
-                state.setdefault(int(number), {})[name] = own
+                (_, name, moment), values = key.split("/"), file.get_tensor(key).clone()
+                name = numbered[int(name)] if numbered else name
+                state[numbers[name]][moment] = values if moment == "step" else shaped_like(parameters[name], values)
     optimizer.load_state_dict(optimizer.state_dict() | {"state": state})
+
+
+def _numbered_names(groups: list[list[str]]) -> list[str]:
+    """Formats 1 and 2 numbered the parameters, in an order in which the objectives' were part of the bridge."""
+    order = ["text.", "vision.", "bridge.log_", "objectives.siglip", "bridge.", "objectives.token", "objectives."]
+
+    def place(name: str) -> int:
+        return next(number for number, prefix in enumerate(order) if name.startswith(prefix))
+
+    return [name for group in groups for name in sorted(group, key=place)]

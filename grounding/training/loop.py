@@ -1,31 +1,31 @@
 """The one training loop. Arms differ only in the config that it is given."""
 
+import copy
 import math
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, nullcontext
-from dataclasses import dataclass
 from itertools import chain
-from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from grounding.config.schema import Config
-from grounding.data.loader import Loader, prefetched
+from grounding.data.loader import Loader, TrainingData, prefetched
 from grounding.data.preparation import Prepared
-from grounding.distributed import Distributed, all_weights_present, whole
-from grounding.model.batch import Step, TextBatch
+from grounding.distributed import Distributed, all_weights_present, full_tensor
+from grounding.model.batch import Collator, Step
 from grounding.model.building import set_up_for_training
 from grounding.model.joint import JointModel
+from grounding.model.targets import targets_for, without_targets
+from grounding.objectives import attach_objectives
+from grounding.objectives.base import Objective, Setup, Terms
 from grounding.run_folder import CHECKPOINT
 from grounding.training.checkpoints import Progress, restore_optimizer, restore_weights, save_checkpoint
 from grounding.training.gradients import GradientAccumulator
 from grounding.training.metrics import FlopCounter, Row, Speedometer, metrics_log
-from grounding.training.optimizer import build_instruct_optimizer, build_optimizer, build_say_optimizer, set_rates
-from grounding.training.stages.instruct import InstructionLoader
-from grounding.training.stages.say.stage import SentenceLoader, nudge, only_nouns_learn, write_lesson
-from grounding.training.stages.say.teachers import Teacher
+from grounding.training.optimizer import set_rates
+from grounding.training.stages import STAGES, all_losses
+from grounding.training.stages.base import Run
 from grounding.training.stopping import deferred_stop
 from grounding.training.validation import Validator
 from grounding_datasets.common.errors import GroundingError
@@ -37,59 +37,59 @@ VALIDATION_IMAGES = 200
 _CALIBRATION_CAPTIONS = 256
 
 
-@dataclass
-class Stage:
-    """A span of steps with its own data, losses, optimizer and schedule."""
-
-    steps: range
-    feed: Callable[[int], Step]
-    weights: dict[str, float]
-    optimizer: torch.optim.Optimizer
-
-
 class Trainer:
     def __init__(
-        self, config: Config, prepared: Prepared, model: JointModel, tokenizer: Any, folder: Path, ranks: Distributed
+        self, config: Config, prepared: Prepared, model: JointModel, tokenizer: Any, folder: Any, ranks: Distributed
     ) -> None:
-        self.config, self.model, self.folder, self.ranks = config, model, folder, ranks
-        self.prepared, self.tokenizer = prepared, tokenizer
-        self.loader = Loader(config, prepared, model, tokenizer, ranks)
+        """`folder` is the run's path, or None for a rehearsal that only calls `take_step`."""
+        self.config, self.prepared, self.model, self.folder, self.ranks = config, prepared, model, folder, ranks
+        self.stages = [stage for stage in STAGES if stage.losses(config)]
+        setup = Setup(config, model, tokenizer, prepared.image_width, folder)
+        self.objectives = attach_objectives(all_losses(config), setup)
+        self.collator = Collator(model.text, tokenizer, config.data.max_caption_tokens)
+        self.loader = Loader(
+            config,
+            TrainingData(prepared.train, prepared.images, prepared.corpus),
+            # A fast tokenizer cannot serve two threads.
+            Collator(model.text, copy.deepcopy(tokenizer), config.data.max_caption_tokens),
+            targets_for(model.text, tokenizer, config.model.text.mask_share),
+            self.objectives.values(),
+            ranks,
+        )
         if model.bridge is not None and config.model.text.name:
             self.calibrate()
         set_up_for_training(model, config)
         self.trained_parameters = sum(each.numel() for each in model.parameters() if each.requires_grad)
         dtype = training_dtype(model.text, config.train.precision)
         self.accumulator = GradientAccumulator(model, ranks, config.train.parallel, dtype)
+        tower = [parameter for parameter in model.text.parameters() if parameter.requires_grad]
+        self.run = Run(config, prepared, model, tokenizer, self.loader, folder, ranks, self.evaluating, tower)
         self.progress = Progress()
-        self.stage = Stage(
-            range(config.train.steps), self.loader.step, config.loss_weights(config.arm), build_optimizer(model, config)
-        )
+        self.stage = self.stages[0].build(self.run, 0, 0)
         keep_freed_memory()
 
     def train(self) -> Progress:
+        """Run every stage, from the checkpoint if there is one."""
         if (self.folder / CHECKPOINT).exists():
             self.progress = restore_weights(self.folder / CHECKPOINT, self.model)
-        first, leads = self.progress.step, self.ranks.is_main
-        tower = [parameter for parameter in self.model.text.parameters() if parameter.requires_grad]
-        with metrics_log(self.folder, self.config, first) if leads else nullcontext(len) as record:
-            self.run_stage(record)
-            if self.config.say_weights(self.config.arm):
-                with self.say_stage() as self.stage:
+        with metrics_log(self.folder, self.config, self.progress.step, self.ranks.is_main) as record:
+            first_step = 0
+            for stage in self.stages:
+                self.stage = stage.build(self.run, first_step, self.progress.step)
+                with self.stage.context:
                     self.run_stage(record)
-            if self.config.instruct_weights(self.config.arm):
-                self.stage = self.instruct_stage(tower)
-                self.run_stage(record)
+                first_step = self.stage.steps.stop
         return self.progress
 
     def run_stage(self, record: Callable[[Row], object]) -> None:
         settings, progress, stage = self.config.train, self.progress, self.stage
         if stage.steps.start < progress.step < stage.steps.stop:
-            restore_optimizer(self.folder / CHECKPOINT, stage.optimizer)
+            restore_optimizer(self.folder / CHECKPOINT, self.model, stage.optimizer)
         speed, remaining = Speedometer(), range(progress.step, stage.steps.stop)
         self.model.train()
         with (
             deferred_stop() as stop,
-            closing(prefetched(stage.feed, remaining)) as steps,
+            closing(prefetched(stage.load, remaining)) as steps,
             bar(f"Training {self.config.run_name}", initial=progress.step, total=stage.steps.stop) as shown,
         ):
             for step in speed.watching(steps):
@@ -103,7 +103,7 @@ class Trainer:
                     shown.set_postfix_str(_summary(row), refresh=False)
                     record(row | (self.validate() if validating else {}))
                     if saving:
-                        save_checkpoint(self.folder / CHECKPOINT, self.model, stage.optimizer, progress, self.ranks)
+                        self.save_checkpoint()
                     speed.restart()
                 if stopping:
                     stop.signal = stopping
@@ -111,13 +111,13 @@ class Trainer:
                     break
                 shown.update()
 
-    def take_step(self, step: Step) -> dict[str, Tensor]:
-        """Nothing here waits for the device."""
+    def take_step(self, step: Step) -> Terms:
+        """Take one optimizer step, and return its loss terms. Nothing here waits for the device."""
         settings, progress, stage = self.config.train, self.progress, self.stage
         set_rates(stage.optimizer, progress.step - stage.steps.start, len(stage.steps), settings.warmup)
         counting = progress.step == stage.steps.start or not progress.step_flops
         with FlopCounter() if counting else nullcontext() as counter:
-            terms = self.accumulator.backpropagate(step, stage.weights)
+            terms = self.accumulator.backpropagate(step, self.weighted_objectives)
         parameters = [parameter for group in stage.optimizer.param_groups for parameter in group["params"]]
         gradient_norm = torch.nn.utils.clip_grad_norm_(parameters, settings.clip_norm)
         stage.optimizer.step()
@@ -126,30 +126,15 @@ class Trainer:
         if counter:
             progress.step_flops = counter.total * self.ranks.world_size
         progress.count(step)
-        return terms | {"gradient_norm": whole(gradient_norm) / self.ranks.world_size}  # Each rank gives a share.
+        return terms | {"gradient_norm": full_tensor(gradient_norm) / self.ranks.world_size}  # Each rank gives a share.
 
-    @contextmanager
-    def say_stage(self) -> Iterator[Stage]:
-        config, vocabulary = self.config, self.prepared.vocabulary
-        assert vocabulary and config.say
-        if config.arm.says and self.progress.step == config.train.steps:
-            with self.evaluating():
-                context = config, self.prepared, vocabulary, self.model, self.tokenizer
-                labels = {name: Teacher(name, *context).soft_labels() for name in config.say.properties}
-            nudge(self.model, vocabulary, labels, self.tokenizer)
-            if self.ranks.is_main:
-                write_lesson(self.folder, vocabulary, labels)
-            self.ranks.barrier()  # All read what the leader wrote.
-        steps = range(config.train.steps, config.train.steps + config.say.steps)
-        feed = SentenceLoader(self.loader, vocabulary, self.folder).step
-        with only_nouns_learn(self.model, vocabulary, self.tokenizer):
-            yield Stage(steps, feed, config.say_weights(config.arm), build_say_optimizer(self.model, config.say))
+    @property
+    def weighted_objectives(self) -> dict[Objective, float]:
+        """The present stage's objectives."""
+        return {self.objectives[name]: weight for name, weight in self.stage.losses.items() if name in self.objectives}
 
-    def instruct_stage(self, tower: list[torch.nn.Parameter]) -> Stage:
-        config, first = self.config, self.stage.steps.stop
-        assert config.instruct
-        steps, feed = range(first, first + config.instruct.steps), InstructionLoader(self.loader, first).step
-        return Stage(steps, feed, config.instruct_weights(config.arm), build_instruct_optimizer(tower, config))
+    def save_checkpoint(self) -> None:
+        save_checkpoint(self.folder / CHECKPOINT, self.model, self.stage.optimizer, self.progress, self.ranks)
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
@@ -161,14 +146,14 @@ class Trainer:
     @torch.no_grad()
     def calibrate(self) -> None:
         captions = list(chain(*self.loader.samples(0)[1]))[:_CALIBRATION_CAPTIONS]
-        text = TextBatch.to_read(captions, self.loader.packing, self.loader.to_device)
+        text = self.collator.batch(list(map(without_targets, captions)))
         self.model.bridge.calibrate(self.model.eval().encode_text(text))
 
-    def finite_values(self, shares: dict[str, Tensor]) -> Row:
-        """NaN never leaves the weights, so a check before each log line and checkpoint is enough."""
+    def finite_values(self, shares: Terms) -> Row:
+        """Sum the ranks' terms, and stop if one is not finite. NaN never leaves the weights, so this can be rare."""
         values = dict(zip(shares, self.ranks.all_reduce(torch.stack(list(shares.values()))).tolist(), strict=True))
-        if self.stage.weights.keys() & {"contrastive", "siglip", "token_contrastive"}:
-            values["logit_scale"] = whole(self.model.logit_scale.detach()).item()
+        for objective in self.weighted_objectives:
+            values |= {name: value.item() for name, value in objective.metrics(self.model).items()}
         for name, value in values.items():
             if not math.isfinite(value):
                 raise GroundingError(
@@ -179,15 +164,19 @@ class Trainer:
         return {"step": self.progress.step, **values}
 
     def validate(self) -> Row:
-        prepared, longest = self.prepared, self.config.data.max_caption_tokens
-        if not len(prepared.validation):
+        if not len(self.prepared.validation):
             return {}
-        with self.evaluating():
-            held_out = Validator(self.model, self.tokenizer, longest, prepared.images, prepared.validation)
-            row = held_out.caption_losses(VALIDATION_IMAGES)
-            if self.model.bridge is not None:
-                recall = held_out.retrieval(VALIDATION_IMAGES, captions_each=1)
-                row |= {f"{way}_r1": recall[way]["r1"] for way in ("text_to_image", "image_to_text")}
+        validator = Validator(self.model, self.collator, self.prepared.images, self.prepared.validation)
+        try:
+            with self.evaluating():
+                row, _ = validator.caption_losses(VALIDATION_IMAGES)
+                if self.model.bridge is not None:
+                    recall = validator.retrieval(VALIDATION_IMAGES, captions_each=1)
+                    row |= {f"{way}_r1": recall[way]["r1"] for way in ("text_to_image", "image_to_text")}
+        except Exception:
+            if self.ranks.world_size == 1:  # Saving needs every rank, and the others may not have failed.
+                self.save_checkpoint()
+            raise
         return {f"validation_{name}": value for name, value in row.items()}
 
 

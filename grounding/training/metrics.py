@@ -1,6 +1,5 @@
 """What training reports as it goes: its speed, and the rows of `metrics.jsonl` and of any trackers."""
 
-import importlib.util
 import json
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -15,7 +14,6 @@ from torch.utils.flop_counter import flop_registry
 from grounding.config.schema import Config
 from grounding.model.batch import Step
 from grounding.run_folder import METRICS, read_metrics
-from grounding_datasets.common.errors import UsageError
 from grounding_datasets.common.files import digest, write_jsonl, write_text
 from grounding_datasets.remote import without_secrets
 
@@ -61,15 +59,12 @@ class Speedometer:
         }
 
 
-def require_trackers(config: Config) -> None:
-    for name in config.train.trackers:
-        if not importlib.util.find_spec(name):
-            raise UsageError(f"train.trackers names {name}, which is not installed. Run `pip install {name}`.")
-
-
 @contextmanager
-def metrics_log(folder: Path, config: Config, step: int) -> Iterator[Callable[[Row], None]]:
+def metrics_log(folder: Path, config: Config, step: int, is_main: bool) -> Iterator[Callable[[Row], None]]:
     """Gives a function that logs a row. Rows after `step` are from work that was lost, and are dropped."""
+    if not is_main:
+        yield lambda row: None
+        return
     write_jsonl(folder / METRICS, [row for row in read_metrics(folder) if row["step"] <= step])
     with ExitStack() as stack:
         trackers = [stack.enter_context(_TRACKERS[name](folder, config, step)) for name in config.train.trackers]

@@ -20,8 +20,8 @@ def stop(number: int, _: Any = None) -> None:
 
 
 @contextmanager
-def deferred_stop(notify: Callable[[], object] = bool) -> Iterator[StopRequest]:
-    """The block should end soon after a request, and the program stops there. A second Ctrl-C stops it at once."""
+def deferred_stop(notify: Callable[[], object] = lambda: None) -> Iterator[StopRequest]:
+    """Put off a stop until the block ends, which it should do soon after a request. A second Ctrl-C stops at once."""
     request = StopRequest()
 
     def note(number: int, _: Any) -> None:

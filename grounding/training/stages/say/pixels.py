@@ -6,7 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-IMAGE_SIZE = 40
+from grounding.data.vocabulary import PIXEL_TEACHER_SIZE as IMAGE_SIZE
+
 _LEVELS, _BLUR = 10, 0.07  # of each channel
 _BORDER, _CENTER_SPREAD = 3, 0.5
 _UNDESCRIBED_SHARE, _ROUNDS = 0.85, 100

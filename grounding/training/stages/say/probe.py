@@ -29,4 +29,4 @@ def fit_probe(features: Tensor, counts: Tensor, penalty: float) -> Callable[[Ten
         return total
 
     search.step(loss)
-    return lambda own: F.linear((own - mean) / spread, weight.detach(), bias.detach()).log_softmax(1)
+    return lambda rows: F.linear((rows - mean) / spread, weight.detach(), bias.detach()).log_softmax(1)

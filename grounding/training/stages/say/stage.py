@@ -11,26 +11,67 @@ from scipy.sparse import csc_array, eye_array
 from scipy.sparse.linalg import splu
 from torch import Tensor
 
+from grounding.config.schema import Config
+from grounding.config.sections.training import Say
 from grounding.data.loader import Loader, share
 from grounding.data.vocabulary import Vocabulary, sentence
-from grounding.distributed import shaped_like, whole
-from grounding.model.batch import Answers, Batch, Step, TextBatch
+from grounding.distributed import full_tensor, shaped_like
+from grounding.model.batch import Batch, Step
 from grounding.model.joint import JointModel
-from grounding.model.targets import target_count
+from grounding.model.targets import target_count, without_targets
+from grounding.objectives import say
 from grounding.run_folder import LESSON
+from grounding.training.optimizer import adamw
+from grounding.training.stages.base import Run, Stage
+from grounding.training.stages.say.teachers import Teacher
 from grounding_datasets.common.files import digest, read_versioned, write_json
 from grounding_datasets.sampling import shuffled_range, stream_seed
+from grounding_encoders.layers import blocks_of
 from grounding_encoders.tokenization import added_start, encode_plain
 
 LESSON_FORMAT = 1
 _RIDGE = 0.1
 
 
+def losses(config: Config) -> dict[str, float]:
+    return config.say_weights(config.arm)
+
+
+def build(run: Run, first_step: int, steps_done: int) -> Stage:
+    """Label the nouns and nudge their embeddings, unless a checkpoint is past that."""
+    config, model, vocabulary = run.config, run.model, run.prepared.vocabulary
+    assert vocabulary and config.say
+    if config.arm.says and steps_done == first_step:
+        with run.evaluating():
+            labels = {name: Teacher(name, run, vocabulary).soft_labels() for name in config.say.properties}
+        nudge(model, vocabulary, labels, run.tokenizer)
+        if run.ranks.is_main:
+            write_lesson(run.folder, vocabulary, labels)
+        run.ranks.barrier()  # All read what the main rank wrote.
+    return Stage(
+        range(first_step, first_step + config.say.steps),
+        SentenceLoader(run.loader, vocabulary, run.folder).step,
+        losses(config),
+        _optimizer(model, config.say),
+        only_nouns_learn(model, vocabulary, run.tokenizer),
+    )
+
+
+def _optimizer(model: JointModel, settings: Say) -> torch.optim.Optimizer:
+    """Freezes all that it does not train. Nothing is decayed, as most embeddings get no gradient."""
+    model.requires_grad_(False)
+    groups = [{"params": [model.text.get_input_embeddings().weight.requires_grad_()], "peak_lr": settings.embedding_lr}]
+    if settings.lr:
+        blocks = [each.requires_grad_() for block in blocks_of(model.text) for each in block.parameters()]
+        groups.append({"params": blocks, "peak_lr": settings.lr})
+    return adamw(groups)
+
+
 def write_lesson(folder: Path, vocabulary: Vocabulary, labels: dict[str, Tensor]) -> None:
-    """Kept, because the teacher changes as the stage goes on, and so that people can read what was taught."""
+    """Store the labels: the teacher changes as the stage goes on, and people want to read what was taught."""
     properties = {
-        name: {"words": own.words, "labels": dict(zip(vocabulary.nouns, labels[name].tolist(), strict=True))}
-        for name, own in vocabulary.settings.properties.items()
+        name: {"words": settings.words, "labels": dict(zip(vocabulary.nouns, labels[name].tolist(), strict=True))}
+        for name, settings in vocabulary.settings.properties.items()
     }
     write_json(folder / LESSON, {"format": LESSON_FORMAT, "properties": properties})
 
@@ -43,12 +84,12 @@ def nudge(model: JointModel, vocabulary: Vocabulary, labels: dict[str, Tensor], 
     to memorize each. Nouns share tokens, so the tokens' changes are fitted to add up to each spelling's.
     """
     parameter = model.text.get_input_embeddings().weight
-    table = whole(parameter)
+    table = full_tensor(parameter)
     wanted = torch.zeros(len(vocabulary.nouns), table.shape[1])
-    for name, chances in labels.items():
+    for name, probs in labels.items():
         firsts, values = map(torch.tensor, vocabulary.first_tokens(name, tokenizer))
-        words = torch.stack([table[firsts[values == value]].mean(0) for value in range(chances.shape[1])]).cpu()
-        wanted += chances @ (words - words.mean(0))
+        words = torch.stack([table[firsts[values == value]].mean(0) for value in range(probs.shape[1])]).cpu()
+        wanted += probs @ (words - words.mean(0))
     spellings = vocabulary.spellings(tokenizer)
     tokens, columns = np.unique(np.concatenate(spellings), return_inverse=True)
     rows = np.repeat(np.arange(len(spellings)), list(map(len, spellings)))
@@ -65,14 +106,16 @@ class SentenceLoader:
 
     def __init__(self, loader: Loader, vocabulary: Vocabulary, folder: Path) -> None:
         self.loader, self.vocabulary = loader, vocabulary
-        self.frames = [own.frames for own in vocabulary.settings.properties.values()]
-        self.start = added_start(loader.tokenizer)
+        self.frames = [settings.frames for settings in vocabulary.settings.properties.values()]
+        self.start = added_start(loader.collator.tokenizer)
         if loader.config.arm.says:
             lesson = read_versioned(folder / LESSON, LESSON_FORMAT)["properties"]
-            tokens, values = zip(*(vocabulary.first_tokens(name, loader.tokenizer) for name in lesson), strict=True)
-            labels = [np.array(list(own["labels"].values()), np.float32) for own in lesson.values()]
+            tokens, values = zip(
+                *(vocabulary.first_tokens(name, loader.collator.tokenizer) for name in lesson), strict=True
+            )
+            labels = [np.array(list(entry["labels"].values()), np.float32) for entry in lesson.values()]
             # Every spelling of a value is as likely as the value, so that it matters not which one a task uses.
-            self.labels = np.hstack([own[:, columns] for own, columns in zip(labels, values, strict=True)])
+            self.labels = np.hstack([probs[:, columns] for probs, columns in zip(labels, values, strict=True)])
             self.words = np.concatenate(tokens)
             self.allowed = np.eye(len(tokens), dtype=bool).repeat(list(map(len, tokens)), axis=1)
 
@@ -87,17 +130,16 @@ class SentenceLoader:
             digest=digest([passage.inputs for passage in passages]) if passages else "",
             sentences=digest(texts),
         )
-        for part, parts in loader.own_parts():
-            own = share(size, part, parts)
-            batch = Batch(
-                TextBatch.to_read(texts[own] or [[0]], loader.packing, loader.to_device), torch.empty(0), None
-            )
+        collator = loader.collator
+        for microbatch, count in loader.local_microbatches():
+            rows = share(size, microbatch, count)
+            batch = Batch(collator.batch(list(map(without_targets, texts[rows] or [[0]]))), torch.empty(0), None)
             if texts:
-                allowed = self.allowed[properties[own]]
-                chances = self.labels[nouns[own]] * allowed
-                arrays = self.words, allowed, chances / chances.sum(1, keepdims=True) / size
-                batch.answers = Answers(*map(loader.to_device, arrays))
-            step.parts.append(loader.completed(batch, number, passages, part, parts))
+                allowed = self.allowed[properties[rows]]
+                probs = self.labels[nouns[rows]] * allowed
+                arrays = self.words, allowed, probs / probs.sum(1, keepdims=True) / size
+                batch.inputs[say.Say] = say.Answers(*map(collator.to_device, arrays))
+            step.microbatches.append(loader.completed(batch, number, passages, microbatch, count))
         return step
 
     def _sentences(self, number: int) -> tuple[np.ndarray, np.ndarray, list[list[int]]]:
@@ -107,10 +149,14 @@ class SentenceLoader:
         if not self.loader.config.arm.says:
             return nouns, properties, []
         texts = []
-        for position, (noun, own) in enumerate(zip(nouns, properties, strict=True), number * size):
-            frame = self.frames[own][(noun + position // count) % len(self.frames[own])]
+        for position, (noun, which) in enumerate(zip(nouns, properties, strict=True), number * size):
+            frame = self.frames[which][(noun + position // count) % len(self.frames[which])]
             texts.append(sentence(frame, self.vocabulary.nouns[noun]))
-        return nouns, properties, [self.start + tokens for tokens in encode_plain(self.loader.tokenizer, texts)]
+        return (
+            nouns,
+            properties,
+            [self.start + tokens for tokens in encode_plain(self.loader.collator.tokenizer, texts)],
+        )
 
 
 @contextmanager

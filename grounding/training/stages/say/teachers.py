@@ -1,48 +1,54 @@
 """Teachers. Each sees the training pairs as its arm does, and nothing else: no task's labels, prompts or objects."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property
 from itertools import chain, islice
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from grounding.config.schema import Config
-from grounding.data.preparation import Prepared
-from grounding.data.vocabulary import Vocabulary, sentence
-from grounding.model.batch import Packing, TextBatch, image_index
-from grounding.model.joint import JointModel
+from grounding.config.sections.training import TeacherKind
+from grounding.data.vocabulary import Vocabulary, prominence, sentence
+from grounding.model.batch import Collator
+from grounding.training.stages.base import Run
 from grounding.training.stages.say.pixels import fit_color_names, subject_histograms
 from grounding.training.stages.say.probe import fit_probe
 from grounding_datasets.common.progress import bar, chunks
 from grounding_datasets.sampling import Mixture, Pair
-from grounding_encoders.tokenization import encode_captions, encode_plain
+from grounding_encoders.tokenization import encode_plain
 
 MOST_FITTED_IMAGES = 50_000  # of each source
 TEXT_PENALTY, IMAGE_PENALTY = 100.0, 1000.0
 _AT_ONCE = 128
 _ALL_CAPTIONS = 10**6
-Look = Callable[[list[Pair]], Tensor]  # something about each image
+Measure = Callable[[list[Pair]], Tensor]  # something about each image
 
 
-@dataclass
 class Teacher:
-    """For one property. Each kind of evidence is [nouns, values] log-probabilities, up to a constant for each noun."""
+    """Labels the nouns for one property.
 
-    name: str
-    config: Config
-    prepared: Prepared
-    vocabulary: Vocabulary
-    model: JointModel
-    tokenizer: Any
+    Each kind of evidence is [nouns, values] log-probabilities, up to a constant for each noun.
+    """
+
+    def __init__(self, name: str, run: Run, vocabulary: Vocabulary) -> None:
+        self.name, self.vocabulary, self.config, self.prepared = name, vocabulary, run.config, run.prepared
+        self.model, self.tokenizer = run.model, run.tokenizer
+        self.collator = Collator(run.model.text, run.tokenizer, run.config.data.max_caption_tokens)
+        self.evidence: dict[TeacherKind, Callable[[], Tensor]] = {
+            "text": self.text,
+            "pixels": self.pixels,
+            "probe": self.probe,
+            "contrastive": self.contrastive,
+            "head": self.head,
+        }
 
     @torch.no_grad()
     def soft_labels(self) -> Tensor:
         settings = self.vocabulary.settings
-        weights = {"text": 1.0} if self.config.arm.images == "none" else settings.properties[self.name].teachers
-        evidence = torch.stack([weight * getattr(self, kind)() for kind, weight in weights.items()])
+        weights = settings.properties[self.name].teachers
+        if self.config.arm.images == "none":
+            weights = {"text": 1.0}
+        evidence = torch.stack([weight * self.evidence[kind]() for kind, weight in weights.items()])
         return (evidence.sum(0) / settings.temperature).softmax(1)
 
     def text(self) -> Tensor:
@@ -82,50 +88,53 @@ class Teacher:
             for _, value in self.vocabulary.described(caption, self.name):
                 using[value].append(caption)
         texts = (
-            own[:_AT_ONCE] or spellings for own, spellings in zip(using, self.vocabulary.values[self.name], strict=True)
+            captions[:_AT_ONCE] or spellings
+            for captions, spellings in zip(using, self.vocabulary.values[self.name], strict=True)
         )
         words = self.model.logit_scale * torch.stack(
-            [self.model.text_features(self._text(own)).mean(0) for own in texts]
+            [self.model.text_features(self.collator.captions(group)).mean(0) for group in texts]
         )
         return self._beyond_the_usual(lambda pairs: self.model.image_features(self._tokens(pairs)) @ words.T)
 
     def head(self) -> Tensor:
-        """The word that the sighted head would go on with, after "A" and after the first frame."""
-        model, to_device = self.model, partial(torch.as_tensor, device=self.model.text.device)
-        text = self._text(["A", sentence(self.vocabulary.settings.properties[self.name].frames[0], "thing")])
+        """The word that the caption head would go on with, after "A" and after the first frame."""
+        model, collator = self.model, self.collator
+        text = self.collator.captions(
+            ["A", sentence(self.vocabulary.settings.properties[self.name].frames[0], "thing")]
+        )
         states = model.encode_text(text)[text.lengths.cumsum(0) - 2]  # before the end token
-        tokens, values = map(to_device, self.vocabulary.first_tokens(self.name, self.tokenizer))
+        tokens, values = map(collator.to_device, self.vocabulary.first_tokens(self.name, self.tokenizer))
 
-        def look(pairs: list[Pair]) -> Tensor:
-            sighted = model.caption_states(
-                states.repeat(len(pairs), 1), self._tokens(pairs), image_index([2] * len(pairs), to_device)
+        def measure(pairs: list[Pair]) -> Tensor:
+            captioned = model.caption_states(
+                states.repeat(len(pairs), 1), self._tokens(pairs), collator.image_index([2] * len(pairs))
             )
-            logits = model.output_layer.logits(sighted, tokens).unflatten(0, (-1, 2)).mean(1)
+            logits = model.output_layer.logits(captioned, tokens).unflatten(0, (-1, 2)).mean(1)
             return torch.stack([logits[:, values == value].logsumexp(1) for value in range(self._size)], 1)
 
-        return self._beyond_the_usual(look)
+        return self._beyond_the_usual(measure)
 
-    def _beyond_the_usual(self, look: Look) -> Tensor:
+    def _beyond_the_usual(self, measure: Measure) -> Tensor:
         """Less the average noun's, or the words that captions use most would win everywhere."""
-        means = self._mean_of_each_noun(look)
+        means = self._mean_of_each_noun(measure)
         return means - means.mean(0)
 
-    def _mean_of_each_noun(self, look: Look) -> Tensor:
+    def _mean_of_each_noun(self, measure: Measure) -> Tensor:
         """Over all its images, each weighted by how much it is about the noun."""
         sums, totals = torch.zeros(len(self._rows), self._size), torch.zeros(len(self._rows))
         for pairs in bar(f"Looking for {self.name}", chunks(chain(*self._sources()), _AT_ONCE)):
             weights = torch.zeros(len(self._rows), len(pairs))
             for column, pair in enumerate(pairs):
-                for noun, weight in self.vocabulary.prominence(pair.captions).items():
+                for noun, weight in prominence(pair.captions, self.vocabulary.words).items():
                     if noun in self._rows:
                         weights[self._rows[noun], column] = weight
-            sums, totals = sums + weights @ look(pairs).float().cpu(), totals + weights.sum(1)
+            sums, totals = sums + weights @ measure(pairs).float().cpu(), totals + weights.sum(1)
         return sums / totals[:, None]
 
-    def _examples(self, look: Look) -> tuple[Tensor, Tensor]:
+    def _examples(self, measure: Measure) -> tuple[Tensor, Tensor]:
         """The images whose captions use the property's words, and the counts of those words."""
         pairs, counts = zip(*self._described_pairs, strict=True)
-        return torch.cat([look(part) for part in chunks(pairs, _AT_ONCE)]), torch.tensor(counts).float()
+        return torch.cat([measure(part) for part in chunks(pairs, _AT_ONCE)]), torch.tensor(counts).float()
 
     @cached_property
     def _described_pairs(self) -> list[tuple[Pair, list[int]]]:
@@ -135,7 +144,7 @@ class Teacher:
 
         found: list[tuple[Pair, list[int]]] = []
         for source in self._sources():
-            found += islice(((pair, own) for pair in source if any(own := counts(pair))), MOST_FITTED_IMAGES)
+            found += islice(((pair, used) for pair in source if any(used := counts(pair))), MOST_FITTED_IMAGES)
         return found
 
     def _sources(self) -> Iterator[Iterator[Pair]]:
@@ -156,8 +165,3 @@ class Teacher:
         return self.model.encode_image(
             self.prepared.images.get([pair.image for pair in pairs]).to(self.model.text.device)
         )
-
-    def _text(self, texts: list[str]) -> TextBatch:
-        tokens = encode_captions(self.tokenizer, texts, self.config.data.max_caption_tokens)
-        to_device = partial(torch.as_tensor, device=self.model.text.device)
-        return TextBatch.to_read(tokens, Packing.of(self.model.text), to_device)
