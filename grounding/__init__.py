@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from grounding.inference.retrieving import retrieval
     from grounding.inference.searching import index, search
     from grounding.objectives.base import Objective
-    from grounding.reporting import report
+    from grounding.reporting import report, table
     from grounding.study.ablation import ablate
     from grounding.study.exporting import export
     from grounding.study.launching import run_study, train
@@ -56,6 +56,7 @@ _HOMES = {
     "run_study": "grounding.study.launching",
     "search": "grounding.inference.searching",
     "shipped_config": "grounding.config.files",
+    "table": "grounding.reporting",
     "train": "grounding.study.launching",
 }
 __all__ = list(_HOMES)

@@ -17,7 +17,8 @@ import grounding
 from grounding import terminal
 from grounding_datasets.common.errors import GroundingError, UsageError
 from grounding_datasets.common.logs import log_to_stderr
-from grounding_datasets.common.progress import collect_garbage_rarely, launched_rank
+from grounding_datasets.common.process import take_over_process
+from grounding_datasets.common.progress import launched_rank
 from grounding_datasets.common.secrets import without_secrets
 
 app = typer.Typer(
@@ -365,7 +366,7 @@ def main(arguments: list[str] | None = None) -> None:
 
 def program() -> None:
     """`main`, in a process of its own."""
-    collect_garbage_rarely()
+    take_over_process()
     try:
         main()
     finally:

@@ -56,7 +56,7 @@ class Distributed:
 
     def wrap(self, network: nn.Module, method: str) -> nn.Module:
         """The network to call so that gradients are averaged over the ranks."""
-        if self.world_size == 1:
+        if self.world_size == 1 or not any(parameter.requires_grad for parameter in network.parameters()):
             return network
         if method == "ddp":
             return nn.parallel.DistributedDataParallel(network, find_unused_parameters=True)

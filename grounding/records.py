@@ -41,13 +41,16 @@ class Training(TypedDict, total=False):
     device: str
     precision: str
     torch: str
+    base: str | None  # where the pretrained LM was, if the run holds only its changes
+    losses: dict[str, float]  # those that the joint stage trained on
     parameters: int
     step: int
     tokens: int
     tokens_digest: str
+    lm_digest: str
     sentences_digest: str
     seconds: float
-    step_flops: int
+    step_flops: float
     # Only with test data:
     caption_loss: dict[str, float]
     retrieval: dict[str, Any]

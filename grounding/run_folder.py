@@ -18,16 +18,23 @@ from grounding_datasets.common.files import NotARecord, read_versioned, write_js
 from grounding_datasets.common.secrets import without_secrets_in
 from grounding_eval.scores import QUESTIONS, ROWS, SUMMARY
 
-FOLDER_FORMAT = 1
+FOLDER_FORMAT = 2
 # For each format, what configs stored under it, or before it, meant by the keys that they lack. A key belongs here when
 # its default is not what those releases did. `*` stands for each source or arm, as in `data.train.*.size`.
-EARLIER_MEANINGS: dict[int, dict[str, Any]] = {1: {}}
+EARLIER_MEANINGS: dict[int, dict[str, Any]] = {
+    1: {
+        "train.tune": ["everything"],
+        "losses.replay": 1.0,
+        "losses.anchor": 0.0,
+        "rules": 1,
+    }
+}
 
 CONFIG, INPUTS = "config.yaml", "inputs.json"  # in a study and in each run
 MODEL, METRICS, CHECKPOINT = "model", "metrics.jsonl", "checkpoint.safetensors"
 LESSON, TEACHER = "lesson.json", "teacher"
 RUNS, POINTS = "runs", "points"  # of a study, and of a sweep
-TRAINING, SIGHT_WEIGHTS = "training.json", "sight.safetensors"  # inside MODEL
+TRAINING, SIGHT_WEIGHTS, CHANGES = "training.json", "sight.safetensors", "changes.safetensors"  # inside MODEL
 _WRITTEN_HERE = [CONFIG, INPUTS, MODEL, METRICS, CHECKPOINT, ROWS, SUMMARY, QUESTIONS, RUNS, "tables", "figures"]
 _WRITTEN_HERE += [LESSON, TEACHER, POINTS, "report.json", "report.html", "report.md"]
 _CLAIM_LOCK, _WRITER_LOCK = ".claim.lock", ".grounding.lock"  # Locking empties a file, so no user may have these.

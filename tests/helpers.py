@@ -22,12 +22,16 @@ DROPOUT = {f"model.text.config.{name}_pdrop": 0.1 for name in ("embd", "attn", "
 DROPOUT["model.vision.options.hidden_dropout_prob"] = 0.1
 COLOR = {"words": ["red", "green", "blue", "yellow"], "frames": ["some {noun} is", "every {noun} is"]}
 SAY = {"properties": {"color": COLOR}, "steps": 4, "batch_size": 48, "embedding_lr": 0.03, "lr": 0}
+# Architectures that must pass the trial by which texts share rows and prefixes.
+MASKABLE_ARCHITECTURES = frozenset(
+    "cohere gemma gemma2 gemma3_text gpt2 gpt_neox gptj granite llama mistral mixtral olmo olmo2 olmoe opt phi phi3 "  # noqa: SIM905
+    "qwen2 qwen3 qwen3_moe smollm3 stablelm starcoder2".split()
+)
 
 
 def stored(run):
-    return [
-        (run / name).read_bytes() for name in ("model/model.safetensors", "model/sight.safetensors", "scores.jsonl")
-    ]
+    """The bytes of the text tower or its changes, of the other weights, and of the scores."""
+    return [path.read_bytes() for path in [*sorted(run.glob("model/*.safetensors")), run / "scores.jsonl"]]
 
 
 def as_options(overrides):

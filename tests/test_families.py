@@ -15,11 +15,11 @@ from grounding.distributed import Distributed
 from grounding.model.batch import Batch, Packing, TextBatch
 from grounding.model.joint import JointModel
 from grounding.model.targets import MaskedTokens, NextToken, targets_for
-from grounding.objectives import objective
 from grounding_encoders.text import context_window
 from grounding_eval.scoring import scorer_for
 from helpers import ONE_TASK, find, read_rows, tiny_model
 from test_gradients import gradients, trainer_for, uneven_data
+from test_model import objective
 from test_scoring import load, logprobs, requests
 
 CAPTIONS = [[0, 5, 7, 7, 1], [0, 9, 1], [0, *range(20, 50), 1], [0, *range(60, 85), 1], [0, 7, 8, 1]]
@@ -64,9 +64,11 @@ def test_the_masked_loss_is_the_towers_own(tmp_path, model_type):
 
 def test_no_pass_of_a_masked_tower_sees_a_hidden_token(monkeypatch):
     def seen(trainer):
-        model, (batch,) = trainer.model, trainer.loader.step(0).parts
+        model, (batch,) = trainer.model, trainer.loader.step(0).microbatches
         outputs = model(batch)
-        sighted = model.caption_states(batch.text.predictors(outputs.text_states), outputs.image_tokens, batch.seats)
+        sighted = model.caption_states(
+            batch.text.predictors(outputs.text_states), outputs.image_tokens, batch.image_index
+        )
         return batch.text, [outputs.text_states, sighted, *objective("contrastive").features(model, batch, outputs)]
 
     trainer = trainer_for(ONE_TASK | tower_of("masked"))

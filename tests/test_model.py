@@ -20,10 +20,10 @@ from grounding.objectives import attach_objectives, objective_class
 from grounding.objectives.base import Setup
 from grounding_encoders import layers, output_layer
 from grounding_encoders.hubness import HubCorrection
-from grounding_encoders.text import MASKABLE_ARCHITECTURES, load_language_model
+from grounding_encoders.text import load_language_model
 from grounding_encoders.tokenization import encode_captions, first_words_whole, load_tokenizer
 from grounding_encoders.vision import build_vision_tower
-from helpers import tiny_model, tiny_vision_tower
+from helpers import MASKABLE_ARCHITECTURES, tiny_model, tiny_vision_tower
 
 EXPERTS = {"num_experts": 4, "num_experts_per_tok": 1}
 PACKED, PADDED = Packing(32, 128), Packing(32, 0)

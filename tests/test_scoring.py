@@ -11,11 +11,11 @@ from tokenizers import Tokenizer, models, pre_tokenizers, processors
 from grounding import GroundingError
 from grounding_encoders import text
 from grounding_encoders.hardware import use_onednn
-from grounding_encoders.text import MASKABLE_ARCHITECTURES, load_language_model
+from grounding_encoders.text import load_language_model
 from grounding_encoders.tokenization import encode_captions, load_tokenizer
 from grounding_eval.scoring import causal, encoder_decoder, masked, scorer_for
 from grounding_eval.scoring.prefix_tree import grow_trees
-from helpers import tiny_model
+from helpers import MASKABLE_ARCHITECTURES, tiny_model
 
 SETTINGS = {
     "cohere": {"logit_scale": 0.3},

@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import load_file
 
 import grounding
-from grounding.model.building import read_sight_weights
+from grounding.model.stored import read_sight_weights
 from grounding.training.loop import Trainer
 from helpers import find
 

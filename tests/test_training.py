@@ -47,8 +47,8 @@ def pretrained(tmp_path):
 def test_arms_of_a_seed_read_identical_tokens_under_identical_dropout(pretrained, tmp_path, monkeypatch):
     seen, forward = [], JointModel.forward
 
-    def spy(model, batch):
-        outputs = forward(model, batch)
+    def spy(model, batch, taps):
+        outputs = forward(model, batch, taps)
         seen.append((batch.text.tokens.tolist(), batch.passages.tokens.tolist(), outputs.passage_states.tolist()))
         return outputs
 
@@ -60,7 +60,7 @@ def test_arms_of_a_seed_read_identical_tokens_under_identical_dropout(pretrained
     assert text[0][0] != other_seed[0][0] and text[1][2] != grounded[1][2]
     assert list(report["arms"]) == ["base", "text", "shuffled", "grounded"]
     assert (report["data"]["train"]["skipped"], report["data"]["test"]["also_in_train"]) == (1, 21)
-    assert {"blind", "contrastive", "caption", "replay", "step", "pairs_per_second"} <= set(
+    assert {"blind", "contrastive", "caption", "anchor", "anchor_on_text", "step", "pairs_per_second"} <= set(
         read_rows(tmp_path / "out/runs/grounded/0/metrics.jsonl")[0]
     )
 
@@ -189,7 +189,7 @@ def test_frozen_layers_stay_and_each_part_has_its_rate(pretrained, tmp_path):
     rates = {"train.embedding_lr": 0.03, "train.lr": 0.02, "train.vision_lr": 0.01}
     assert moved("all", **rates) == pytest.approx([0.03, 0.02, 0.02, 0.01, 0.01], rel=0.02)
     frozen = {"train.frozen_text_layers": 1, "train.frozen_vision_layers": 1}
-    assert moved("frozen", **rates, **frozen) == pytest.approx([0, 0, 0.02, 0, 0.01], rel=0.02)
+    assert moved("frozen", **rates, **frozen) == pytest.approx([0, 0, 0.02, 0, 0], rel=0.02)
 
 
 def test_trackers_get_the_rows_of_the_log(tmp_path, monkeypatch):

@@ -19,7 +19,7 @@ import grounding
 from grounding import GroundingError, UsageError
 from grounding.data.image_cache import square_pixels
 from grounding.model.batch import Packing, TextBatch, image_index
-from grounding.model.building import load_model
+from grounding.model.stored import load_model
 from grounding_datasets.world import World
 from helpers import encoded, tiny_model, write_tar
 

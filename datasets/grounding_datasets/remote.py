@@ -125,7 +125,9 @@ def trim_cache(keep: Path) -> None:
         raise UsageError("GROUNDING_CACHE_GB must be a number of gigabytes, such as 50.") from error
     copies = []
     # Only names that `digest` gives: GROUNDING_CACHE may be a folder that has the user's own `shards`.
-    for path in cache_dir("shards").glob("[0-9a-f]" * 20 + ".tar"):
+    for path in (
+        path for suffix in (".tar", ".parquet") for path in cache_dir("shards").glob("[0-9a-f]" * 20 + suffix)
+    ):
         with contextlib.suppress(FileNotFoundError):  # Another process may be trimming too.
             copies.append((path.stat(), path))
     for status, path in sorted(copies, key=lambda copy: -copy[0].st_mtime_ns):

@@ -1,10 +1,12 @@
-"""Which samples a step trains on: a pure function of seed and position, with no state and no per-sample table."""
+"""Which samples a step trains on: a pure function of seed and position, with no state."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 
 from grounding_datasets.common.errors import GroundingError
 from grounding_datasets.common.files import digest
@@ -80,38 +82,72 @@ class Pair:
     image: tuple[Shard, int]
 
 
-class SourceOrder:
-    """One source's endless stream. Each epoch holds every sample once, with the next of its captions."""
+@dataclass(frozen=True)
+class Kinds:
+    """A block's samples, grouped by their first caption."""
 
-    def __init__(self, source: Shards, seed: int, shuffle_images: bool, captions_each: int) -> None:
-        self.captions_each = captions_each
-        self.size, self.seed, self.shuffle_images = len(source), seed, shuffle_images
+    members: np.ndarray  # kind by kind, each in a random order
+    counts: np.ndarray
+
+    @classmethod
+    def of(cls, block: Shards, seed: int) -> "Kinds":
+        captions = pa.chunked_array([pc.list_element(shard.table["captions"], 0) for shard in block.shards])
+        kinds = captions.combine_chunks().dictionary_encode().indices.to_numpy()
+        return cls(np.lexsort((_scramble(np.arange(len(kinds)), seed), kinds)), np.bincount(kinds))
+
+    def __len__(self) -> int:
+        return len(self.counts)
+
+    def samples(self, kinds: np.ndarray, epoch: int) -> tuple[np.ndarray, np.ndarray]:
+        """Each kind's sample in this epoch, and how often that has been drawn before."""
+        visits, turns = np.divmod(epoch, self.counts[kinds])
+        return self.members[(self.counts.cumsum() - self.counts)[kinds] + turns], visits
+
+
+class SourceOrder:
+    """One source's endless stream. Each epoch holds every sample once, with the next of its captions.
+
+    If it is balanced, an epoch holds every kind once, with the next of its samples.
+    """
+
+    def __init__(
+        self, source: Shards, seed: int, shuffle_images: bool, captions_each: int, balanced: bool = False
+    ) -> None:
+        self.seed, self.shuffle_images, self.captions_each = seed, shuffle_images, captions_each
         shards = [shard for shard in source.shards if len(shard)]
         count = -(-len(shards) // COPIED_SHARDS_PER_BLOCK) if any(shard.file.copied for shard in shards) else 1
         dealt = shuffled_range(0, len(shards), len(shards), stream_seed(seed, "blocks"))
         self.blocks = [Shards([shards[number] for number in sorted(dealt[first::count])]) for first in range(count)]
-        if shuffle_images and self.size < 2:
+        self.kinds = [Kinds.of(block, stream_seed(seed, "kinds")) for block in self.blocks] if balanced else None
+        self.sizes = [len(each) for each in self.kinds or self.blocks]
+        self.size = sum(self.sizes)
+        if shuffle_images and len(source) < 2:
             raise GroundingError("The shuffled arm needs at least two samples in each source. Add data.")
 
     def pairs(self, start: int, stop: int) -> Iterator[Pair]:
         for epoch, first, end in _spans(start, stop, self.size):
             count = len(self.blocks)
             for number in shuffled_range(epoch * count, (epoch + 1) * count, count, stream_seed(self.seed, "visit")):
-                size = len(self.blocks[number])
+                size = self.sizes[number]
                 if first < size and end > 0:
                     yield from self._block_pairs(number, epoch, np.arange(max(first, 0), min(end, size)))
                 first, end = first - size, end - size
 
     def _block_pairs(self, number: int, epoch: int, positions: np.ndarray) -> Iterator[Pair]:
         block = self.blocks[number]
-        samples = pictured = permute(positions, len(block), stream_seed(self.seed, "order", number, epoch))
+        samples = permute(positions, self.sizes[number], stream_seed(self.seed, "order", number, epoch))
+        visits = np.full(len(samples), epoch)  # how often each has been drawn before
+        if self.kinds:
+            samples, visits = self.kinds[number].samples(samples, epoch)
+        pictured = samples
         if self.shuffle_images:
             # Each sample takes the image of the next on one random cycle: never its own, and the same every epoch.
             key = stream_seed(self.seed, "pairing", number)
             pictured = permute((permute(samples, len(block), key, inverse=True) + 1) % len(block), len(block), key)
         turns = _scramble(samples, stream_seed(self.seed, "caption", number)).tolist()
-        for (shard, row), image, turn in zip(block.locate(samples), block.locate(pictured), turns, strict=True):
-            captions, first = shard.captions(row), turn + epoch * self.captions_each
+        drawn = zip(block.locate(samples), block.locate(pictured), turns, visits.tolist(), strict=True)
+        for (shard, row), image, turn, visit in drawn:
+            captions, first = shard.captions(row), turn + visit * self.captions_each
             count = min(self.captions_each, len(captions))
             yield Pair([captions[(first + later) % len(captions)] for later in range(count)], image)
 
@@ -126,10 +162,11 @@ class Mixture:
         seed: int,
         shuffle_images: bool,
         captions_each: int = 1,
+        balanced: bool = False,
     ) -> None:
         self.weights = weights
         self.orders = [
-            SourceOrder(source, stream_seed(seed, "source", number), shuffle_images, captions_each)
+            SourceOrder(source, stream_seed(seed, "source", number), shuffle_images, captions_each, balanced)
             for number, source in enumerate(sources)
         ]
 

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -110,11 +111,22 @@ class Shards:
 
     def without_captions(self, unwanted: Callable[[str], bool], rule_name: str) -> "Shards":
         """A view without those captions, nor the samples that had no other. `rule_name` keys the cache."""
+        return self._view(lambda row: [caption for caption in row["captions"] if not unwanted(caption)], rule_name)
 
+    def divided(self, share: float) -> tuple["Shards", "Shards"]:
+        """Views of the other images, and of about this share of them. An image's content decides its side."""
+
+        def side(held_out: bool) -> "Shards":
+            return self._view(
+                lambda row: row["captions"] if (row["image_id"] % 10**6 < share * 10**6) == held_out else [],
+                f"held out: {held_out}, {share}",
+            )
+
+        return side(False), side(True)
+
+    def _view(self, captions_of: Callable[[dict[str, Any]], list[str]], rule_name: str) -> "Shards":
         def write(shard: Shard, scratch: Path) -> None:
-            rows = shard.table.to_pylist()
-            for row in rows:
-                row["captions"] = [caption for caption in row["captions"] if not unwanted(caption)]
+            rows = [row | {"captions": captions_of(row)} for row in shard.table.to_pylist()]
             shard_index.write_index(scratch, [row for row in rows if row["captions"]], shard.notes)
 
         filtered = []

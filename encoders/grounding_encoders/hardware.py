@@ -1,10 +1,8 @@
 """Every choice that depends on the machine."""
 
-import ctypes
-import platform
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -54,15 +52,6 @@ def send(values: np.ndarray | Tensor, device: torch.device) -> Tensor:
         return tensor.to(device)
     with torch.cuda.device(device):
         return tensor.pin_memory().to(device, non_blocking=True)
-
-
-@cache
-def keep_freed_memory() -> None:
-    """glibc returns every large freed block to the kernel, which must then zero its pages again at each step."""
-    if platform.libc_ver()[0] == "glibc":
-        libc, trim_threshold, mmap_max = ctypes.CDLL(None), -1, -4
-        libc.mallopt(mmap_max, 0)
-        libc.mallopt(trim_threshold, 2**31 - 1)
 
 
 def autocast(device: torch.device, dtype: torch.dtype) -> AbstractContextManager[Any]:

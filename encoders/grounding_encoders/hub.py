@@ -118,9 +118,9 @@ def build_config(settings: dict[str, Any], **fixed: Any) -> Any:
     return transformers.AutoConfig.for_model(model_type, **settings | fixed)
 
 
-def weights_digest(model: torch.nn.Module) -> str:
+def weights_digest(model: torch.nn.Module | dict[str, torch.Tensor]) -> str:
     """A hash of the weights: equal for equal weights, wherever they came from."""
     total = hashlib.sha256()
-    for tensor in model.state_dict().values():
+    for tensor in (model if isinstance(model, dict) else model.state_dict()).values():
         total.update(tensor.cpu().contiguous().view(-1).view(torch.uint8).numpy())
     return total.hexdigest()[:20]

@@ -37,13 +37,10 @@ def states_in(result: Any) -> Tensor:
 
 
 def freeze_first(network: nn.Module, count: int, run: Callable[[], object]) -> None:
-    """Freeze `count` blocks and all that feeds them, as found from the graph of `run`. All blocks means the tower."""
+    """Freeze `count` blocks and all that feeds them, as found from the graph of `run`."""
     blocks = blocks_of(network)
     if count > len(blocks):
         raise UsageError(f"Cannot freeze {count} layers of a tower that has {len(blocks)}. Freeze fewer.")
-    if count == len(blocks):
-        network.requires_grad_(False)
-        return
     with results_of([blocks[count - 1]]) as results:
         run()
     parameters = [parameter for parameter in network.parameters() if parameter.requires_grad]

@@ -1,27 +1,45 @@
-"""Into the space that images share with captions."""
+"""Projections into the space that images share with captions."""
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from grounding_encoders.colors import COLOR_BINS
 
-class ImageProjection(nn.Sequential):
-    """A norm and a linear map. A frozen tower cannot adapt, so it gains from an MLP beside the map."""
+_COLOR_WEIGHT = 1.5
 
-    def __init__(self, image_width: int, embed_dim: int, patches: bool, hidden: int, dropout: float) -> None:
+
+class ImageProjection(nn.Module):
+    """A norm and a linear map. A frozen tower cannot adapt, so it gains from an MLP beside the map.
+
+    Colors get a map and a fixed share of the embedding: the loss would otherwise pass over them for sharper features.
+    """
+
+    def __init__(
+        self, image_width: int, embed_dim: int, patches: bool, hidden: int, dropout: float, colors: bool = False
+    ) -> None:
+        super().__init__()
         width = image_width * (1 + patches)
-        super().__init__(nn.LayerNorm(width), nn.Linear(width, embed_dim))
+        layers: list[nn.Module] = [nn.LayerNorm(width), nn.Linear(width, embed_dim)]
         if hidden:
-            self.append(
+            layers.append(
                 nn.Sequential(nn.Linear(width, hidden), nn.GELU(), nn.Dropout(dropout), nn.Linear(hidden, embed_dim))
             )
-        self.patches, self.dropout = patches, dropout
+        for number, layer in enumerate(layers):  # Stored weights are named by these numbers.
+            self.add_module(str(number), layer)
+        self.layers = layers
+        self.colors = nn.Linear(COLOR_BINS, embed_dim) if colors else None
+        self.embed_dim, self.patches, self.dropout = embed_dim, patches, dropout
 
-    def forward(self, tokens: Tensor) -> Tensor:  # [images, 1 + patches, image width]
-        norm, *maps = self
-        pooled = torch.cat([tokens[:, 0], tokens[:, 1:].mean(1)], 1) if self.patches else tokens[:, 0]
+    def forward(self, tokens: Tensor) -> Tensor:  # [images, 1 + patches, image width], and then any colors
+        norm, *maps = self.layers
+        patches = tokens[:, 1:] if self.colors is None else tokens[:, 1:-1]
+        pooled = torch.cat([tokens[:, 0], patches.mean(1)], 1) if self.patches else tokens[:, 0]
         normed = F.dropout(norm(pooled), self.dropout, self.training)
-        return torch.stack([each(normed) for each in maps]).sum(0)
+        features = torch.stack([each(normed) for each in maps]).sum(0)
+        if self.colors is None:
+            return features
+        return F.normalize(features) + _COLOR_WEIGHT * F.normalize(self.colors(tokens[:, -1, :COLOR_BINS]))
 
 
 class WordProjection(nn.Module):
@@ -37,7 +55,32 @@ class WordProjection(nn.Module):
         self.each_word = nn.Sequential(nn.Dropout(dropout), nn.Linear(table.shape[1], hidden), nn.GELU())
         self.each_text = nn.Sequential(nn.LayerNorm(hidden), nn.Linear(hidden, embed_dim))
 
-    def forward(self, words: Tensor, word_of_token: Tensor, lengths: Tensor) -> Tensor:
-        """`words` has the embedding of each distinct token once."""
-        words = self.each_word((words - self.mean) / self.std).float()
-        return self.each_text(F.embedding_bag(word_of_token, words, lengths.cumsum(0) - lengths))
+    def forward(self, words: Tensor, vectors: Tensor, word_of_token: Tensor, lengths: Tensor) -> Tensor:
+        """`words` has each distinct token once, and `vectors` their embeddings."""
+        features = self.each_word((vectors - self.mean) / self.std).float()
+        return self.each_text(F.embedding_bag(word_of_token, features, lengths.cumsum(0) - lengths))
+
+
+class WordMean(nn.Module):
+    """The mean input embedding of a caption's uncommon words, with no map of its own.
+
+    The images must then come to the words. What they change in an embedding lies along directions that the LM reads.
+    """
+
+    counted: Tensor
+    center: Tensor
+
+    def __init__(self, vocabulary: int, width: int) -> None:
+        super().__init__()
+        self.register_buffer("counted", torch.ones(vocabulary))
+        self.register_buffer("center", torch.zeros(width))
+
+    def fit(self, common_tokens: list[int], vectors: Tensor) -> None:
+        """`vectors` has the embeddings of the captions' other tokens."""
+        self.counted[common_tokens] = 0
+        self.center.copy_(vectors.mean(0).nan_to_num())
+
+    def forward(self, words: Tensor, vectors: Tensor, word_of_token: Tensor, lengths: Tensor) -> Tensor:
+        # Common words count a little, for a caption that has no others.
+        weights = self.counted.index_select(0, words).clamp(min=1e-4).unsqueeze(1)
+        return F.embedding_bag(word_of_token, (vectors.float() - self.center) * weights, lengths.cumsum(0) - lengths)

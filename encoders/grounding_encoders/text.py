@@ -19,11 +19,6 @@ DEFAULT_WINDOW = 2048
 CAUSAL, MASKED, ENCODER_DECODER = "causal", "masked", "encoder-decoder"
 AUTO_CLASSES = {CAUSAL: "AutoModelForCausalLM", MASKED: "AutoModelForMaskedLM"}
 AUTO_CLASSES |= {ENCODER_DECODER: "AutoModelForSeq2SeqLM"}
-# Architectures that the tests require to pass the trial in `longest_maskable`. Nothing else depends on the list.
-MASKABLE_ARCHITECTURES = frozenset(
-    "cohere gemma gemma2 gemma3_text gpt2 gpt_neox gptj granite llama mistral mixtral olmo olmo2 olmoe opt phi phi3 "  # noqa: SIM905
-    "qwen2 qwen3 qwen3_moe smollm3 stablelm starcoder2".split()
-)
 # Config keys that say how far local or sparse attention reaches.
 _REACH_KEYS = ("sliding_window", "window_size", "attention_window_size", "attention_chunk_size", "index_topk")
 _LONGEST_MASKABLE: WeakKeyDictionary[Any, int] = WeakKeyDictionary()

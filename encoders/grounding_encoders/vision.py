@@ -12,7 +12,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from grounding_datasets.common.errors import GroundingError
+from grounding_datasets.common.errors import GroundingError, UsageError
+from grounding_encoders.colors import COLOR_BINS, color_histogram
 from grounding_encoders.hub import build_config, load_config, load_pretrained, loading
 
 # How transformers' towers are fed. A stored run keeps the version that its bridge was trained on. Version 1 took size
@@ -47,14 +48,14 @@ def normalized(pixels: Tensor, mean: Tensor, std: Tensor) -> Tensor:
 
 
 class VisionTower(nn.Module):
-    """Returns [images, 1 + patches, width]. Token 0 is the pooled summary of the image."""
+    """Returns [images, tokens, width]: a pooled summary, the patches, and with `colors` their histogram."""
 
     mean: Tensor
     std: Tensor
 
-    def __init__(self, backbone: Backbone, pretrained: bool, grid: int | None) -> None:
+    def __init__(self, backbone: Backbone, pretrained: bool, grid: int | None, colors: bool = False) -> None:
         super().__init__()
-        self.grid = grid
+        self.grid, self.colors = grid, colors
         self.network, self._run, self.image_size = backbone.network, backbone.run, backbone.image_size
         self.text_supervised = pretrained and _READ_CAPTIONS.search(backbone.identity) is not None
         self.register_buffer("mean", torch.tensor(backbone.mean).view(-1, 1, 1) * 255)
@@ -74,7 +75,12 @@ class VisionTower(nn.Module):
             patches = nn.functional.adaptive_avg_pool2d(square, self.grid).flatten(2).transpose(1, 2)
         if pooled.shape[-1] != patches.shape[-1]:
             pooled = patches.mean(1)
-        return torch.cat([pooled.unsqueeze(1), patches], dim=1)
+        tokens = [pooled.unsqueeze(1), patches]
+        if self.colors:
+            if (room := patches.shape[-1] - COLOR_BINS) < 0:
+                raise UsageError(f"model.vision.colors needs a tower at least {COLOR_BINS} wide. Set it to false.")
+            tokens.append(nn.functional.pad(color_histogram(pixels), (0, room)).unsqueeze(1))
+        return torch.cat(tokens, dim=1)
 
 
 def _stated_preprocessing(name: str | None, config: Any) -> Preprocessing:
@@ -208,6 +214,7 @@ def build_vision_tower(
     options: dict[str, Any],
     grid: int | None,
     feeding_version: int = FEEDING_VERSION,
+    colors: bool = False,
 ) -> VisionTower:
     if name is None and library != "transformers":
         raise GroundingError(f"A {library} vision tower needs a name. Set model.vision.name.")
@@ -217,4 +224,4 @@ def build_vision_tower(
         "open_clip": _from_open_clip,
     }
     with loading("vision tower", name or str(options.get("model_type"))):
-        return VisionTower(builders[library](name, pretrained, image_size, options), pretrained, grid)
+        return VisionTower(builders[library](name, pretrained, image_size, options), pretrained, grid, colors)

@@ -11,6 +11,7 @@ OBJECTIVES: dict[str, Input] = {
     "contrastive": "images",
     "caption": "images",
     "replay": "corpus",
+    "anchor": "captions",
     "siglip": "images",
     "token_contrastive": "images",
     "imagine": "images",
@@ -19,7 +20,9 @@ OBJECTIVES: dict[str, Input] = {
     "say": "a later stage",
     "instruct": "a later stage",
 }
-ON_BY_DEFAULT = ("blind", "contrastive", "caption", "replay")
+DEFAULT_WEIGHTS = {"blind": 1.0, "contrastive": 1.0, "caption": 1.0}
+# A pretrained LM is harmed by learning a corpus's next tokens, and a new one has nothing to be anchored to.
+FOR_PRETRAINED_LM, FOR_NEW_LM = {"anchor": 3.0}, {"replay": 1.0}
 
 
 def is_import_path(name: str) -> bool:

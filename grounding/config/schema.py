@@ -7,11 +7,18 @@ from typing import Annotated, Any, Literal, Self
 import yaml
 from pydantic import Field, field_validator, model_validator
 
-from grounding.config.objectives import OBJECTIVES, ON_BY_DEFAULT, Input, is_import_path
+from grounding.config.objectives import (
+    DEFAULT_WEIGHTS,
+    FOR_NEW_LM,
+    FOR_PRETRAINED_LM,
+    OBJECTIVES,
+    Input,
+    is_import_path,
+)
 from grounding.config.sections.base import Section, Weight
-from grounding.config.sections.data import Data, PlantedWorld
+from grounding.config.sections.data import Data, PlantedWorld, TextCorpus
 from grounding.config.sections.evaluation import Eval, Verdict
-from grounding.config.sections.model import Model
+from grounding.config.sections.model import ModelConfig
 from grounding.config.sections.training import Instruct, Say, Train
 from grounding_datasets.common.errors import suggestion
 
@@ -47,10 +54,11 @@ class Config(Section):
     """`auto`, `cpu`, `cuda`, `cuda:N` or `mps`."""
     data: Data
     world: PlantedWorld = PlantedWorld()
-    model: Model = Model()
+    model: ModelConfig = ModelConfig()
     losses: dict[str, Weight] = {}
-    """Weights of `blind`, `contrastive`, `caption` and `replay` (by default 1), and of the other objectives (0).
-    [Your own](python.md#your-own-objective) is named `module:Class` or `file.py:Class`."""
+    """Weights of `blind`, `contrastive` and `caption` (by default 1), `anchor` (3 for a pretrained LM), `replay` (1 for
+    a new one) and the other objectives (0). [Your own](python.md#your-own-objective) is named
+    `module:Class` or `file.py:Class`."""
     train: Train = Train()
     say: Say | None = None
     """A second stage: [look, then say](say.md)."""
@@ -63,6 +71,9 @@ class Config(Section):
     all four, without `base` for a new text tower."""
     sweep: dict[str, Annotated[list[Any], Field(min_length=2)]] | None = None
     """Keys, each with a list of values: the study is [repeated](models.md#sweeps) for each place in the lists."""
+    rules: Literal[1, 2] = 2
+    """Leave it as it is. A study that 0.2.0 began has 1, and goes on with
+    [that release's rules](formats.md#earlier-studies)."""
 
     @field_validator("sweep")
     @classmethod
@@ -105,10 +116,12 @@ class Config(Section):
             for control in arm.controls:
                 if control not in self.arms or control == name:
                     raise ValueError(f"the control '{control}' of {name} is not another arm of the study")
-            if arm.trained and not self.loss_weights(arm):
+            if arm.trained and not self.loss_weights(arm).keys() - {"anchor"}:
                 raise ValueError(f"the arm {name} has no loss to train on; raise losses.blind, or leave the arm out")
             if {"contrastive", "siglip"} <= self.loss_weights(arm).keys():
                 raise ValueError("siglip takes the place of CLIP's loss; set losses.contrastive to 0")
+            if "anchor" in self.loss_weights(arm) and not self.model.text.name:
+                raise ValueError("the anchor holds an LM to its pretrained self, and this one is new; set it to 0")
             if self.distills(arm) and not self.model.teacher:
                 raise ValueError(f"the arm {name} has the distill loss, so the config needs a model.teacher")
             if arm.says and not (self.say and arm.trained):
@@ -137,17 +150,49 @@ class Config(Section):
         if train.accumulate > train.batch_size:
             raise ValueError("train.accumulate splits the batch, so it cannot exceed train.batch_size")
         by_token = any("token_contrastive" in self.loss_weights(arm) for arm in self.arms.values())
-        if train.read_every and (by_token or not self.model.word_projection.hidden):
+        if train.read_every and (by_token or not self.model.word_projection.is_used):
             raise ValueError("train.read_every needs model.word_projection, and no token_contrastive loss")
+        if train.tune and self.tuned_parts != set(train.tune):
+            raise ValueError("a new text tower trains whole; remove train.tune")
+        if (train.frozen_text_layers or train.embedding_lr) and "everything" not in self.tuned_parts:
+            raise ValueError("train.frozen_text_layers and train.embedding_lr are for train.tune=everything")
+        if train.lr and self.tuned_parts.isdisjoint({"everything", "adapters"}):
+            raise ValueError("train.lr is for everything or adapters; the embeddings' rate is train.change_lr")
+        if missing := set() if "everything" in self.tuned_parts else self._parts_for_later_stages - self.tuned_parts:
+            raise ValueError(f"the say or instruct stage needs {' and '.join(sorted(missing))} in train.tune")
         if train.patch_dropout and (vision.mode == "frozen" or vision.grid):
             raise ValueError("train.patch_dropout needs a vision tower that is trained, with no grid")
         if train.frozen_vision_layers and vision.mode != "finetune":
             raise ValueError("train.frozen_vision_layers needs model.vision.mode=finetune")
         return self
 
+    @property
+    def tuned_parts(self) -> set[str]:
+        """What trains in the text tower."""
+        train = self.train
+        if not self.model.text.name or (
+            not train.tune and (train.lr or train.embedding_lr or train.frozen_text_layers)
+        ):
+            return {"everything"}
+        return set(train.tune or {"embeddings"} | self._parts_for_later_stages)
+
+    @property
+    def _parts_for_later_stages(self) -> set[str]:
+        needed = {"embeddings": self.say, "adapters": self.instruct or (self.say and self.say.lr)}
+        return {part for part, stage in needed.items() if stage}
+
+    @property
+    def plain_text(self) -> TextCorpus:
+        """How many passages of plain text a step has, and how long. By default, as for a corpus."""
+        return self.data.text or TextCorpus()
+
     def inputs_of(self, arm: Arm) -> set[Input]:
         """What an arm has for objectives to read in the joint stage."""
-        present: dict[Input, bool] = {"captions": True, "images": arm.images != "none", "corpus": bool(self.data.text)}
+        present: dict[Input, bool] = {
+            "captions": True,
+            "images": arm.images != "none",
+            "corpus": bool(self.plain_text.path),
+        }
         return {name for name in present if present[name]}
 
     def loss_weights(self, arm: Arm) -> dict[str, float]:
@@ -155,17 +200,18 @@ class Config(Section):
 
         A user's objective is always listed, because what it needs is known only once training has imported it.
         """
-        weights, inputs = dict.fromkeys(ON_BY_DEFAULT, 1.0) | self.losses | arm.losses, self.inputs_of(arm)
+        defaults = DEFAULT_WEIGHTS | (FOR_PRETRAINED_LM if self.model.text.name else FOR_NEW_LM)
+        weights, inputs = defaults | self.losses | arm.losses, self.inputs_of(arm)
         return {
             name: weight for name, weight in weights.items() if weight and OBJECTIVES.get(name, "captions") in inputs
         }
 
     def say_weights(self, arm: Arm) -> dict[str, float]:
         """The losses of an arm's `say` stage. With none, it has no such stage."""
-        return self._stage_weights(arm, "say" if arm.says else None, ["replay"]) if self.say else {}
+        return self._stage_weights(arm, "say" if arm.says else None, ["replay", "anchor"]) if self.say else {}
 
     def instruct_weights(self, arm: Arm) -> dict[str, float]:
-        return self._stage_weights(arm, "instruct", ["replay", "balance"]) if self.instruct else {}
+        return self._stage_weights(arm, "instruct", ["replay", "anchor", "balance"]) if self.instruct else {}
 
     def _stage_weights(self, arm: Arm, stage_loss: str | None, continued: list[str]) -> dict[str, float]:
         weights = {stage_loss: (self.losses | arm.losses).get(stage_loss, 1.0)} if stage_loss else {}
@@ -182,7 +228,7 @@ class Config(Section):
         tower: dict[str, Any] = {"name": None, "config": self.model.teacher.config, "narrow_first_block": False}
         tower |= {"tokenizer": self.model.text.name or self.model.text.tokenizer}
         model = self.model.model_copy(update={"text": self.model.text.model_copy(update=tower), "teacher": None})
-        train = self.train.model_copy(update={"frozen_text_layers": 0, "read_every": None})
+        train = self.train.model_copy(update={"frozen_text_layers": 0, "tune": None, "read_every": None})
         plain: dict[str, Any] = {"losses": {}, "say": None, "instruct": None, "verdict": Verdict()}
         return self.model_copy(update={"model": model, "train": train, "arms": {"teacher": Arm(images="none")}} | plain)
 

@@ -66,11 +66,11 @@ def check_text_towers(config: Config, tokenizer: Any, tasks: list[Task]) -> dict
     if family == MASKED and (config.say or "imagination" in config.eval.readouts):
         raise UsageError("The say stage and the imagination readout need a causal text tower. Leave them out.")
     targets_for(tower, tokenizer)
-    building.set_up_text(tower, config)
     scorer_for(tower, tokenizer).require_possible(tasks)
     _require_room(config, tower, "text tower")
     _check_balance(config, tower)
     digests = {"text tower": weights_digest(tower) if config.model.text.name else None}
+    building.set_up_text(tower, config, [])
     if settings := config.model.teacher:
         teacher, name = building.teacher_lm(config.model, tokenizer), settings.name
         teacher_tokenizer = load_tokenizer(expand_variables(name)) if name else tokenizer

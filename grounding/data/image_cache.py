@@ -14,10 +14,10 @@ import torch
 from grounding_datasets.common.cache import ensure_cached, is_cached
 from grounding_datasets.common.errors import GroundingError
 from grounding_datasets.common.files import cache_dir, digest
+from grounding_datasets.common.process import keep_freed_memory
 from grounding_datasets.common.progress import bar, chunks
 from grounding_datasets.images import Encoded, central_square
 from grounding_datasets.shards import Shard
-from grounding_encoders.hardware import keep_freed_memory
 from grounding_encoders.vision import VisionTower
 
 PREPROCESSING_VERSION = 1

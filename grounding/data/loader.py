@@ -44,7 +44,9 @@ class Loader:
         self.config, self.data, self.collator, self.targets = config, data, collator, targets
         self.objectives, self.ranks = list(objectives), ranks
         shuffled, captions_each = config.arm.images == "shuffled", config.train.captions_per_image
-        self.mixture = Mixture(data.pairs.sources, data.pairs.weights, config.seed, shuffled, captions_each)
+        self.mixture = Mixture(
+            data.pairs.sources, data.pairs.weights, config.seed, shuffled, captions_each, config.train.balanced
+        )
 
     def step(self, number: int) -> Step:
         """Load a step of the joint stage. Steps count from 0."""
@@ -102,8 +104,8 @@ class Loader:
 
     def passages(self, number: int) -> list[Example]:
         """A step's passages of plain text."""
-        corpus, text = self.data.corpus, self.config.data.text
-        if not corpus or not text:
+        corpus, text = self.data.corpus, self.config.plain_text
+        if not corpus:
             return []
         seed = stream_seed(self.config.seed, "passages")
         passages = corpus.passages(number * text.passages, (number + 1) * text.passages, seed).tolist()

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -11,12 +12,15 @@ import torch
 from grounding.config.schema import Config
 from grounding.data.checks import check_batch_sizes, check_objectives, check_text_towers, require_trackers
 from grounding.data.image_cache import ImageCache, fill_features, fill_pixels
+from grounding.data.plain_text import sampled_corpus
 from grounding.data.provenance import describe_inputs
-from grounding.data.sources import Split, open_instructions, open_split, planted_world
+from grounding.data.sources import Split, open_instructions, open_splits, planted_world
 from grounding.data.vocabulary import (
     PIXEL_TEACHER_SIZE,
+    CaptionTokens,
     Vocabulary,
     build_vocabulary,
+    caption_tokens,
     pictured_nouns,
     refuse_task_prompts,
 )
@@ -31,8 +35,8 @@ from grounding_datasets.instructions import Instruction
 from grounding_datasets.shards import Shards
 from grounding_encoders.hardware import choose_device, forked_generators
 from grounding_encoders.hub import weights_digest
-from grounding_encoders.text import MASKED, family_of_new
-from grounding_encoders.tokenization import encode_plain, load_tokenizer, train_tokenizer
+from grounding_encoders.text import MASKED, context_window, family_of, family_of_new
+from grounding_encoders.tokenization import encode_captions, encode_plain, load_tokenizer, train_tokenizer
 from grounding_eval.leaks import LeakAudit
 from grounding_eval.questions import Task
 from grounding_eval.tasks import load_tasks
@@ -51,6 +55,7 @@ class Prepared:
     images: ImageCache
     test_images: ImageCache
     image_width: int
+    words: CaptionTokens
     vocabulary: Vocabulary | None
     small_images: ImageCache  # for the teacher that looks at pixels
     tasks: list[Task]
@@ -58,7 +63,9 @@ class Prepared:
 
 
 def study_tasks(config: Config) -> list[Task]:
-    tasks = load_tasks(config.eval.tasks, config.eval.limit, config.eval.shots, world=planted_world(config))
+    tasks = load_tasks(
+        config.eval.tasks, config.eval.limit, config.eval.shots, 0, planted_world(config), config.rules == 1
+    )
     names = [task.name for task in tasks]
     primary = config.verdict.primary or names[0]
     if primary not in names:
@@ -83,7 +90,7 @@ def prepare(config: Config, device_name: str | None = None) -> Prepared:
 def _prepare(config: Config, device: torch.device) -> Prepared:
     require_trackers(config)
     tasks = study_tasks(config)
-    train, validation, test = (open_split(config, name) for name in ("train", "validation", "test"))
+    train, validation, test = open_splits(config)
     audit = LeakAudit(tasks)
     text = _TrainingText(config, train, audit)
     check_batch_sizes(config, train)
@@ -106,18 +113,25 @@ def _prepare(config: Config, device: torch.device) -> Prepared:
         if "pixels" in config.say.teachers:
             small_images = fill_pixels(train.pooled.shards, PIXEL_TEACHER_SIZE)
 
+    words = CaptionTokens([], [])
+    if "embeddings" in config.tuned_parts or config.model.word_projection.direct:
+        tokenize = partial(encode_captions, tokenizer, max_tokens=config.data.max_caption_tokens)
+        words = caption_tokens(train.pooled, tokenize, vocabulary.spellings(tokenizer) if vocabulary else [])
+
     images = test_images = ImageCache(0)
     image_width, vision = 0, None
     if any(arm.images != "none" for arm in config.arms.values()):
-        images, test_images, image_width, vision = _store_images(config, [train, validation], test, device)
+        images, test_images, image_width, vision = _cache_images(config, [train, validation], test, device)
         digests["vision tower"] = vision["weights"]
 
     corpus = None
-    if config.data.text:
+    if text.path:
         key = text.corpus_key, digests["tokenizer"]
         corpus = tokenize_corpus(
-            text.corpus(), lambda lines: encode_plain(tokenizer, lines), config.data.text.length, key
+            text.corpus(), lambda lines: encode_plain(tokenizer, lines), config.plain_text.length, key
         )
+    elif any("anchor" in config.loss_weights(arm) for arm in config.arms.values() if arm.trained):
+        corpus = _anchor_text(config, tokenizer, device)
     audit.read(bar("Auditing the training text", text.everything(), unit=" texts"))
     record = {"digests": digests, "dropped_captions": text.dropped, "vision": vision}
     record |= describe_inputs({"train": train, "validation": validation, "test": test}, audit)
@@ -132,6 +146,7 @@ def _prepare(config: Config, device: torch.device) -> Prepared:
         images,
         test_images,
         image_width,
+        words,
         vocabulary,
         small_images,
         tasks,
@@ -139,11 +154,21 @@ def _prepare(config: Config, device: torch.device) -> Prepared:
     )
 
 
-def _store_images(
+def _anchor_text(config: Config, tokenizer: Any, device: torch.device) -> Corpus | None:
+    """Passages by the untouched LM. A masked one cannot write, and is anchored on the captions alone."""
+    lm, text = building.text_tower(config.model, tokenizer, 0), config.plain_text
+    if family_of(lm.config) == MASKED:
+        return None
+    return sampled_corpus(
+        lm, tokenizer, text.passages * config.train.steps, min(text.length, context_window(lm) - 1), device
+    )
+
+
+def _cache_images(
     config: Config, splits: list[Split], test: Split, device: torch.device
 ) -> tuple[ImageCache, ImageCache, int, dict[str, Any]]:
-    """The stores for training and for testing, the width of the tower's tokens, and what to record about it."""
-    tower, settings = building.vision_tower(config.model, 0), config.model.vision
+    """The caches for training and for testing, the width of the tower's tokens, and what to record about it."""
+    tower, settings = building.vision_tower(config, 0), config.model.vision
     weights = None if settings.mode == "new" else weights_digest(tower)
     record = {"text_supervised": tower.text_supervised, "weights": weights}
     building.set_up_vision(tower, config)  # So that a tower that cannot do it is refused before any run.
@@ -154,7 +179,7 @@ def _store_images(
     images = fill_features(shards, tower, identity, device) if frozen else fill_pixels(shards, tower.image_size)
     if not settings.test_image_size:
         return images, images, tower.width, record
-    tower = building.vision_tower(config.model, 0, for_test=True)
+    tower = building.vision_tower(config, 0, for_test=True)
     record["test_weights"] = weights_digest(tower)  # Some libraries resize the position embeddings.
     return images, fill_features(test.pooled.shards, tower, identity, device), tower.width, record
 
@@ -165,7 +190,7 @@ class _TrainingText:
     def __init__(self, config: Config, train: Split, audit: LeakAudit) -> None:
         self.train, self.dropped = train, 0
         self.unwanted = audit.states_an_answer if config.data.drop_stating else None
-        self.path = Path(expand_variables(config.data.text.path)) if config.data.text else None
+        self.path = Path(expand_variables(config.plain_text.path)) if config.plain_text.path else None
         rule = digest([task.digest for task in audit.tasks]) if self.unwanted else ""
         if self.path and not self.path.is_file():
             raise GroundingError(f"The corpus {self.path} does not exist. Check data.text.path.")

@@ -70,6 +70,18 @@ def packer_for(source: Source) -> Packer | None:
     return None if plan.is_shards else _packer(source, plan)
 
 
+def open_splits(config: Config) -> tuple[Split, Split, Split]:
+    """The data for training, validation and testing."""
+    train, validation, test = (open_split(config, name) for name in ("train", "validation", "test"))
+    if share := config.data.holdout:
+        train.sources, test.sources = map(list, zip(*(source.divided(share) for source in train.sources), strict=True))
+        if len(test.pooled) < 2:
+            raise GroundingError(
+                f"data.holdout={share} leaves fewer than two images to test on. Raise it, or add data."
+            )
+    return train, validation, test
+
+
 def open_split(config: Config, name: str) -> Split:
     """The shards of `data.train`, `data.validation` or `data.test`."""
     limit, split = config.data.max_bad_share, Split([], [], [])

@@ -1,14 +1,14 @@
 """The nouns of the training captions, and the words of each property that the say stage teaches."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 from grounding.config.sections.training import Say
 from grounding_datasets.common.errors import GroundingError, UsageError
-from grounding_datasets.common.progress import bar
+from grounding_datasets.common.progress import bar, chunks
 from grounding_datasets.nouns import mentions, plural
 from grounding_datasets.shards import Shards
 from grounding_encoders.tokenization import encode_plain
@@ -16,6 +16,27 @@ from grounding_eval.leaks import words_of
 from grounding_eval.questions import Task
 
 PIXEL_TEACHER_SIZE = 40
+_COUNTED_SAMPLES = 100_000
+_COMMON_SHARE, _COMMON_COUNT = 0.02, 20
+
+
+@dataclass(frozen=True)
+class CaptionTokens:
+    """The tokens of the training captions. Images can teach nothing about a common one, such as "the"."""
+
+    common: list[int]
+    moving: list[int]  # those whose embeddings may change
+
+
+def caption_tokens(
+    train: Shards, tokenize: Callable[[list[str]], list[list[int]]], nouns: list[list[int]]
+) -> CaptionTokens:
+    """Sort the tokens. A common one is in most distinct captions, or in over 2% and 20. Those of `nouns` move."""
+    captions = {caption for shard, row in train.spread(_COUNTED_SAMPLES) for caption in shard.captions(row)}
+    counts = Counter(token for chunk in chunks(captions, 10_000) for text in tokenize(chunk) for token in set(text))
+    most = min(len(captions) / 2, max(_COMMON_SHARE * len(captions), _COMMON_COUNT))
+    common = {token for token, count in counts.items() if count > most}
+    return CaptionTokens(sorted(common), sorted((counts.keys() - common).union(*nouns)))
 
 
 @dataclass

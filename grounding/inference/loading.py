@@ -15,8 +15,8 @@ from grounding.config.schema import Config
 from grounding.data.image_cache import square_pixels
 from grounding.inference.decoding import IMAGES_AT_ONCE, Decoding, write_captions
 from grounding.model.batch import Collator, Packing, TextBatch
-from grounding.model.building import load_model
 from grounding.model.joint import JointModel
+from grounding.model.stored import load_model, model_digest
 from grounding.model.targets import targets_for
 from grounding.run_folder import is_ours
 from grounding_datasets.common.errors import GroundingError, UsageError
@@ -132,7 +132,7 @@ class Model:
     @property
     def digest(self) -> str:
         if self._digest is None or self._handed_out:
-            self._digest = weights_digest(self._network)
+            self._digest = model_digest(self._run[0], Path(self.name)) if self._run else weights_digest(self._network)
         return self._digest
 
     def embedded(
@@ -190,7 +190,7 @@ class Model:
             log.warning("%s was trained with no contrastive loss, so its embeddings mean nothing.", self.name)
 
         def embed_texts(texts: list[str]) -> Tensor:
-            texts = first_words_whole(tokenizer, texts) if config.model.word_projection.hidden else texts
+            texts = first_words_whole(tokenizer, texts) if config.model.word_projection.is_used else texts
             batches = map(self._collator().captions, chunks(texts, 128))
             return model.embedding(torch.cat([model.text_features(text) for text in batches]), is_text=True)
 

@@ -17,6 +17,7 @@ from grounding_datasets.common.files import StrPath
 from grounding_eval.questions import Task
 
 if TYPE_CHECKING:
+    from grounding.inference.readouts import JointReadouts
     from grounding_eval.scoring.base import BaseScorer, Settings
 
 ModelInMemory = tuple[Any, Any]  # a transformers or PEFT language model, and its tokenizer
@@ -74,7 +75,7 @@ class OpenModel:
         return scorer, weights, device_name(device)
 
     def _language_model(self) -> tuple[Any, Any]:
-        from grounding.model.building import load_run_lm
+        from grounding.model.stored import load_run_lm
         from grounding_encoders.text import load_language_model
         from grounding_encoders.tokenization import load_tokenizer
 
@@ -90,20 +91,15 @@ class OpenModel:
 
     def read_out(self, task: Task, wanted: Sequence[str]) -> dict[str, float]:
         """The accuracy under those of the wanted readouts that this model has."""
-        if not wanted or not self.config:
-            return {}
-        from grounding.inference.readouts import read_out
-
-        names = self.config.readouts(wanted)
-        return read_out(task, names, *self._joint) if names else {}
+        names = self.config.readouts(wanted) if self.config and not task.readout else []
+        return self._joint.accuracies(task, names) if names else {}
 
     @cached_property
-    def _joint(self) -> tuple[Any, Any]:
-        from grounding.model.building import load_model
+    def _joint(self) -> "JointReadouts":
+        from grounding.inference.readouts import JointReadouts
         from grounding_encoders.hardware import choose_device
 
-        model, tokenizer, _ = load_model(Path(self.name))
-        return model.to(choose_device(self._device)), tokenizer
+        return JointReadouts(Path(self.name), choose_device(self._device))
 
     def describe(self) -> Identity:
         scorer, weights, device = self._loaded

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from grounding.model.batch import Collator, TextBatch
-from grounding.model.building import load_model, load_objective_weights
+from grounding.model.stored import load_model, load_objective_weights
 from grounding.model.targets import NextToken
 from grounding.objectives.base import Setup
 from grounding.objectives.imagine import Imagine
@@ -87,7 +87,3 @@ class JointReadouts:
     def _encode(self, texts: list[str]) -> tuple[TextBatch, Tensor]:
         text = self.collator.batch(NextToken().on(self.collator.tokenize(texts)))
         return text, self.model.encode_text(text)
-
-
-def read_out(task, names, model, tokenizer):  # TEMPORARY
-    return JointReadouts(Path(tokenizer.name_or_path).parent, model.text.device).accuracies(task, names)

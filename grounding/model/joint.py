@@ -10,13 +10,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from grounding.config.sections.model import Model
+from grounding.config.sections.model import ModelConfig
 from grounding.model.batch import Batch, TextBatch
 from grounding_encoders.head import CaptionHead, ImageIndex
 from grounding_encoders.hubness import HubCorrection
 from grounding_encoders.layers import hold_frozen_statistics, results_of
 from grounding_encoders.output_layer import OutputLayer
-from grounding_encoders.projection import ImageProjection, WordProjection
+from grounding_encoders.projection import ImageProjection, WordMean, WordProjection
 from grounding_encoders.text import hidden_states
 from grounding_encoders.vision import VisionTower
 
@@ -37,18 +37,24 @@ class Bridge(nn.Module):
     text_mean: Tensor
     text_std: Tensor
 
-    def __init__(self, text: Any, image_width: int, config: Model) -> None:
+    def __init__(self, text: Any, image_width: int, config: ModelConfig) -> None:
         super().__init__()
         text_width = text.get_output_embeddings().in_features
         self.head = CaptionHead(text_width, image_width, config.head.width, config.head.heads, config.head.layers)
-        self.text_projection: nn.Module = (
-            WordProjection(text.get_input_embeddings().weight, config.embed_dim, **dict(config.word_projection))
-            if config.word_projection.hidden
-            else nn.Linear(text_width, config.embed_dim)
+        table, words, embed_dim = text.get_input_embeddings().weight, config.word_projection, config.embed_dim
+        self.text_projection: nn.Module
+        if words.direct:
+            self.text_projection, embed_dim = WordMean(*table.shape), table.shape[1]
+        elif words.hidden:
+            self.text_projection = WordProjection(table, embed_dim, words.hidden, words.dropout)
+        else:
+            self.text_projection = nn.Linear(text_width, embed_dim)
+        self.image_projection = ImageProjection(
+            image_width, embed_dim, **dict(config.image_projection), colors=config.vision.colors
         )
-        self.image_projection = ImageProjection(image_width, config.embed_dim, **dict(config.image_projection))
-        self.log_logit_scale = nn.Parameter(torch.tensor(math.log(1 / 0.07)))
-        self.hubs = HubCorrection(config.embed_dim, config.hub_correction) if config.hub_correction else None
+        scale = torch.tensor(math.log(config.logit_scale or 1 / 0.07))
+        self.log_logit_scale = nn.Parameter(scale, requires_grad=config.logit_scale is None)
+        self.hubs = HubCorrection(embed_dim, config.hub_correction) if config.hub_correction else None
         self.register_buffer("text_mean", torch.zeros(text_width))
         self.register_buffer("text_std", torch.ones(text_width))
 
@@ -67,9 +73,12 @@ class JointModel(nn.Module):
     `vision` is None where batches hold a frozen tower's cached tokens, and `bridge` too in an arm without images.
     """
 
-    def __init__(self, text: Any, vision: VisionTower | None, bridge: Bridge | None) -> None:
+    def __init__(
+        self, text: Any, vision: VisionTower | None, bridge: Bridge | None, text_is_frozen: bool = False
+    ) -> None:
         super().__init__()
         self.text, self.vision = text, vision
+        self.text_is_frozen = text_is_frozen  # Only adapters or a change to its embeddings train.
         self.bridge: Any = bridge
         self.output_layer = OutputLayer(text.eval())
         self.text_width: int = self.output_layer.linear.in_features
@@ -87,6 +96,8 @@ class JointModel(nn.Module):
     def train(self, mode: bool = True) -> Self:
         super().train(mode)
         hold_frozen_statistics(self)
+        if self.text_is_frozen:
+            self.text.eval()  # Under dropout, it would differ from the untouched LM before any step.
         return self
 
     def encode_text(self, text: TextBatch) -> Tensor:
@@ -111,8 +122,10 @@ class JointModel(nn.Module):
     def text_features(self, text: TextBatch, states: Tensor | None = None) -> Tensor:
         """Embed texts in the joint space. Give their `states` if they are at hand."""
         project = self.bridge.text_projection
-        if isinstance(project, WordProjection):
-            features = project(self.text.get_input_embeddings()(text.words), text.word_of_token, text.lengths)
+        if isinstance(project, WordProjection | WordMean):
+            features = project(
+                text.words, self.text.get_input_embeddings()(text.words), text.word_of_token, text.lengths
+            )
         else:
             features = project(self.text_summary(text, self.encode_text(text) if states is None else states))
         return F.normalize(features.float(), dim=-1)

@@ -17,7 +17,8 @@ class Siglip(Contrastive):
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
         self.logit_bias = nn.Parameter(torch.tensor(-10.0))
-        nn.init.constant_(setup.model.bridge.log_logit_scale, math.log(10))
+        if setup.config.model.logit_scale is None:
+            nn.init.constant_(setup.model.bridge.log_logit_scale, math.log(10))
 
     def features(self, model: JointModel, batch: Batch, outputs: Outputs) -> tuple[Tensor, Tensor]:
         """CLIP's features, with the bias as one more column, so that a logit stays a plain product."""

@@ -21,7 +21,9 @@ class TokenContrastive(Contrastive):
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
         width = setup.model.text_width
-        self.projection = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, setup.config.model.embed_dim))
+        self.projection = nn.Sequential(
+            nn.LayerNorm(width), nn.Linear(width, setup.model.bridge.image_projection.embed_dim)
+        )
 
     def taps(self, model: JointModel) -> list[nn.Module]:
         return blocks_of(model.text)[:1]

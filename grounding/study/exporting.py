@@ -8,18 +8,24 @@ from typing import Any
 
 from grounding.reporting.text_formats import markdown_table
 from grounding.reporting.wording import Table, level
-from grounding.run_folder import MODEL, SIGHT_WEIGHTS, TRAINING, read_run_config, read_trained
+from grounding.run_folder import CHANGES, MODEL, SIGHT_WEIGHTS, TRAINING, read_run_config, read_trained
 from grounding_datasets.common.files import StrPath, atomic, read_json, require_unused, write_text
 from grounding_datasets.common.secrets import without_secrets
 from grounding_eval.scores import read_summary
 
 
 def export(run: StrPath, out: StrPath) -> dict[str, Any]:
-    """Export a run's text tower. The files are copied, not converted, so it is exactly the model that was scored."""
+    """Export a run's text tower, exactly as it was scored. Its changes, if it holds no more, are merged."""
     card = _model_card(Path(run))
     require_unused(Path(out))
     with atomic(Path(out).resolve()) as scratch:
-        shutil.copytree(Path(run) / MODEL, scratch, ignore=shutil.ignore_patterns(SIGHT_WEIGHTS, TRAINING))
+        shutil.copytree(Path(run) / MODEL, scratch, ignore=shutil.ignore_patterns(SIGHT_WEIGHTS, TRAINING, CHANGES))
+        if (Path(run) / MODEL / CHANGES).exists():
+            from grounding.model.stored import load_run_lm  # Only merging needs torch.
+            from grounding_encoders.hub import quiet
+
+            with quiet():
+                load_run_lm(Path(run)).save_pretrained(scratch)
         for path in scratch.glob("*config.json"):
             _forget_local_paths(path)
         (scratch / "README.md").write_text(card, encoding="utf-8")
@@ -45,6 +51,7 @@ def _public_name(name: str | None) -> str:
 def _model_card(run: Path) -> str:
     """The export's README. It names no local path, because cards get published."""
     config, record = read_run_config(run), read_trained(run)
+    losses = record.get("losses") or config.loss_weights(config.arm)
     architecture = read_json(run / MODEL / "config.json")["architectures"][0]
     family, tag = ("masked", "fill-mask") if "MaskedLM" in architecture else ("causal", "text-generation")
     facts = {
@@ -53,7 +60,8 @@ def _model_card(run: Path) -> str:
         "text tower": _public_name(config.model.text.name),
         "images": config.arm.images,
         "vision tower": "none" if config.arm.images == "none" else _public_name(config.model.vision.name),
-        "losses": ", ".join(config.loss_weights(config.arm)) if config.arm.trained else "none",
+        "losses": ", ".join(_public_name(name) for name in losses) if config.arm.trained else "none",
+        "trained in the text tower": ", ".join(sorted(config.tuned_parts)) if config.arm.trained else "nothing",
         "steps": f"{min(record['step'], config.train.steps):,} of {config.train.batch_size} pairs",
         "then taught to say": ", ".join(config.say.properties) if config.say and config.arm.says else "nothing",
         "then tuned on instructions": f"{config.instruct.steps:,} steps"

@@ -45,13 +45,13 @@ def run_study(
 
 
 def _run_sweep(sweep: Config, points: list[Config], folder: Path, only: str | None) -> dict[str, Any]:
-    leads, pending = not launched_rank()[0], []
-    if leads:
+    is_main, pending = not launched_rank()[0], []
+    if is_main:
         claim(folder, sweep, {"digests": {}})
     for number, point in enumerate(points):
         log.info("Point %d of %d", number + 1, len(points))
         pending += [f"{number}/{run}" for run in _run(point, point_path(folder, number), only).get("pending", [])]
-    return {} if not leads else {"pending": pending} if pending else report(folder)
+    return {} if not is_main else {"pending": pending} if pending else report(folder)
 
 
 def _run(study: Config, folder: Path, only: str | None) -> dict[str, Any]:

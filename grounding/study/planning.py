@@ -16,14 +16,14 @@ from grounding.config.schema import WORLD, Config
 from grounding.config.sections.data import Source
 from grounding.data.image_cache import MOST_CACHED_PIXEL_BYTES, bytes_per_image
 from grounding.data.preparation import Prepared, prepare, study_tasks
-from grounding.data.sources import packer_for, planted_world
+from grounding.data.sources import packer_for, plan_for, planted_world
 from grounding.distributed import Distributed
 from grounding.model import building
 from grounding.run_folder import planned_runs
 from grounding.study.workers import worker_devices
+from grounding.training.checkpoints import weights_of
 from grounding.training.loop import Trainer
 from grounding_datasets import images
-from grounding_datasets.common.files import expand_variables
 from grounding_datasets.locations import require_shards
 from grounding_datasets.shard_writer import Sample, write_shards
 from grounding_datasets.shards import open_shards
@@ -69,7 +69,13 @@ def _plan(study: Config) -> dict[str, Any]:
     later += study.instruct.steps * study.instruct.batch_size if study.instruct else 0
     with tempfile.TemporaryDirectory() as folder, cpu_threads(study.train.threads), forked_generators(device):
         write_shards((sample for _, samples in glimpses["train"] for sample in samples), Path(folder) / "shards")
-        small = {"train": [Source(path=f"{folder}/shards")], "validation": [], "test": [], "drop_stating": False}
+        small: dict[str, Any] = {
+            "train": [Source(path=f"{folder}/shards")],
+            "validation": [],
+            "test": [],
+            "drop_stating": False,
+        }
+        small |= {"holdout": 0}
         rehearsal = study.model_copy(update={"data": study.data.model_copy(update=small), "say": None})
         prepared = prepare(rehearsal)
         timed = {arm: _rehearse(rehearsal.for_run(arm, 0), prepared, counts["test"] + later) for arm in study.arms}
@@ -102,7 +108,7 @@ def _glimpse(config: Config, source: Source, split: str) -> tuple[int, list[Samp
     elif packer := packer_for(source):
         count, samples = sum(1 for _ in packer.pictures()), packer.samples()
     else:
-        files = require_shards([expand_variables(source.path)])
+        files = require_shards(plan_for(source).locations)
         (first,) = open_shards([files[0].location], source.caption_field, max_bad_share=1).shards
         count = len(first) * len(files)
         samples = (Sample(first.image(row), images.SUFFIXES[0], first.captions(row), "") for row in range(len(first)))
@@ -130,20 +136,20 @@ def _rehearse(config: Config, prepared: Prepared, more_pairs: int) -> dict[str, 
         # The first step pays for setting up. Measuring a test image with its captions costs about as much as a pair.
         step_seconds = float(np.mean([step(number) for number in range(1 + _REHEARSED_STEPS)][1:]))
         seconds += step_seconds * (config.train.steps + more_pairs / config.train.batch_size)
-    scorer = scorer_for(model.text, tokenizer)
+    scorer = scorer_for(building.text_tower(config.model, tokenizer, 0).to(model.text.device), tokenizer)
     for task in prepared.tasks:
         # Neighbors, because they share the most and the whole task will too.
         middle, count = len(task.questions) // 2, 1 if task.kind == "perplexity" else 40
         few = replace(task, questions=task.questions[middle : middle + count])
         seconds += _seconds(lambda few=few: grade(few, scorer)) * len(task.questions) / len(few.questions)  # type: ignore[misc]
-    return {"seconds_each": seconds, "bytes_each": 4 * sum(parameter.numel() for parameter in model.parameters())}
+    return {"seconds_each": seconds, "bytes_each": sum(tensor.nbytes for tensor in weights_of(model).values())}
 
 
 def _image_costs(config: Config, prepared: Prepared, count: int, device: torch.device) -> tuple[float, float]:
     """The seconds and bytes that caching every image takes."""
     if not prepared.image_width:
         return 0, 0
-    tower, frozen = building.vision_tower(config.model, 0).to(device), config.model.vision.mode == "frozen"
+    tower, frozen = building.vision_tower(config, 0).to(device), config.model.vision.mode == "frozen"
     few = prepared.train.pooled.spread(16)
 
     @torch.no_grad()

@@ -13,10 +13,12 @@ from safetensors.torch import save_file
 from grounding.config.schema import Config
 from grounding.data.preparation import Prepared
 from grounding.distributed import Distributed, shaped_like
-from grounding.inference.evaluation import OpenModel
+from grounding.inference.evaluation import score_tasks
+from grounding.inference.opening import OpenModel, isolated_from_caller
 from grounding.model.batch import Collator
-from grounding.model.building import build_model, load_model, read_sight_weights, save_model
+from grounding.model.building import build_model, set_up_text
 from grounding.model.joint import JointModel
+from grounding.model.stored import base_location, load_model, read_sight_weights, save_model
 from grounding.objectives import attach_objectives
 from grounding.objectives.base import Setup
 from grounding.records import Training
@@ -38,11 +40,10 @@ from grounding.training.validation import Validator
 from grounding_datasets.common.errors import GroundingError
 from grounding_datasets.common.files import read_json, remove_unfinished, write_json
 from grounding_encoders.hardware import choose_device, cpu_threads, device_name, forked_generators, training_dtype
-from grounding_encoders.hub import weights_digest
+from grounding_encoders.hub import quiet, weights_digest
 from grounding_encoders.hubness import BANK_SIZE
 from grounding_encoders.tokenization import load_tokenizer
-from grounding_eval.grading import grade
-from grounding_eval.scores import SUMMARY, write_scores
+from grounding_eval.scores import write_scores
 
 IMAGE_USE_CAPTIONS = 500
 
@@ -60,8 +61,6 @@ def execute_run(
             claim(folder, config, {key: prepared.record[key] for key in ("digests", "data", "vision", "versions")})
             remove_unfinished(folder)
         if not ranks.all_max(ranks.is_main and (folder / MODEL).exists()):
-            if ranks.is_main:
-                (folder / SUMMARY).unlink(missing_ok=True)  # Any scores are those of a model that has been deleted.
             if teacher := config.for_teacher():
                 execute_run(teacher, prepared, folder / TEACHER, ranks, device)
                 ranks.barrier()  # All read what the main rank saved.
@@ -75,12 +74,10 @@ def execute_run(
             # From the saved files, so that a failure costs no training, and the figures are of the model users get.
             _measure_on_images(config, prepared, folder, choose_device(device))
             model = OpenModel(folder, device)
-            graded = {task.name: grade(task, model.scorer) for task in prepared.tasks}
-            summaries = {
-                task.name: graded[task.name][1] | model.read_out(task, config.eval.readouts) for task in prepared.tasks
-            }
-            summary = model.describe() | {"tasks": summaries}
-            write_scores(folder, (row for rows, _ in graded.values() for row in rows), summary)
+            with isolated_from_caller():
+                graded = list(score_tasks(model, prepared.tasks, config.seed, config.eval.readouts))
+            summary = {**model.describe(), "tasks": {task.name: result for task, _, result in graded}}
+            write_scores(folder, (row for _, rows, _ in graded for row in rows), summary)
 
 
 @contextmanager
@@ -107,6 +104,8 @@ def _train_and_save(config: Config, prepared: Prepared, folder: Path, ranks: Dis
         "torch": torch.__version__,
         "parameters": sum(parameter.numel() for parameter in model.parameters()),
     }
+    if model.text_is_frozen:
+        record["base"] = base_location(config)
     progress = Progress()
     if config.arm.trained:
         trainer = Trainer(config, prepared, model, tokenizer, folder, ranks)
@@ -119,7 +118,7 @@ def _train_and_save(config: Config, prepared: Prepared, folder: Path, ranks: Dis
     rebuilt = config.train.compile or (ranks.world_size > 1 and config.train.parallel == "fsdp")
     weights = collected(weights_of(model), ranks) if rebuilt else {}
     if ranks.is_main:
-        with saving(folder / MODEL) as scratch:
+        with saving(folder / MODEL) as scratch, quiet():
             save_model(
                 _plain_model(config, prepared, tokenizer, folder, weights) if rebuilt else model, tokenizer, scratch
             )
@@ -156,6 +155,8 @@ def _plain_model(
 ) -> JointModel:
     model = build_model(config, tokenizer, prepared.image_width)
     attach_objectives(all_losses(config), Setup(config, model, tokenizer, prepared.image_width, folder))
+    if model.text_is_frozen and config.arm.trained:
+        set_up_text(model.text, config, prepared.words.moving)
     for name, tensor in weights_of(model).items():
         tensor.copy_(shaped_like(tensor, weights[name]))
     return model

@@ -16,13 +16,15 @@ from typing import Any
 import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
-from torch import Tensor, nn
+from torch import Tensor
 
 from grounding.distributed import Distributed, full_tensor, shaped_like
 from grounding.model.batch import Step
-from grounding.model.building import current_name
+from grounding.model.joint import JointModel
+from grounding.model.stored import current_name, earlier_place
 from grounding_datasets.common.errors import GroundingError, reason
 from grounding_datasets.common.files import atomic, digest
+from grounding_encoders.tuning import is_change
 
 CHECKPOINT_FORMAT = 3
 
@@ -47,9 +49,11 @@ class Progress:
             self.sentences_digest = digest(self.sentences_digest, step.sentences)
 
 
-def weights_of(model: nn.Module) -> dict[str, Tensor]:
-    """Tied weights once each, and buffers such as BatchNorm's."""
-    return dict(model.named_parameters()) | dict(model.named_buffers())
+def weights_of(model: JointModel) -> dict[str, Tensor]:
+    """All that training can change: tied weights once each, and buffers such as BatchNorm's."""
+    weights = dict(model.named_parameters()) | dict(model.named_buffers())
+    fixed = {name for name in weights if model.text_is_frozen and name.startswith("text.") and not is_change(name)}
+    return {name: tensor for name, tensor in weights.items() if name not in fixed}
 
 
 def collected(tensors: dict[str, Tensor], ranks: Distributed) -> dict[str, Tensor]:
@@ -70,7 +74,7 @@ def saving(path: Path) -> Iterator[Path]:
 
 
 def save_checkpoint(
-    path: Path, model: nn.Module, optimizer: torch.optim.Optimizer, progress: Progress, ranks: Distributed
+    path: Path, model: JointModel, optimizer: torch.optim.Optimizer, progress: Progress, ranks: Distributed
 ) -> None:
     tensors = {f"model/{name}": tensor for name, tensor in weights_of(model).items()}
     for name, parameter in model.named_parameters():
@@ -98,7 +102,7 @@ def _opened(path: Path) -> Iterator[Any]:
 
 
 @torch.no_grad()
-def restore_weights(path: Path, model: nn.Module) -> Progress:
+def restore_weights(path: Path, model: JointModel) -> Progress:
     with _opened(path) as file:
         keys = {current_name(key.removeprefix("model/")): key for key in file.keys()}  # noqa: SIM118
         for name, tensor in weights_of(model).items():
@@ -106,26 +110,17 @@ def restore_weights(path: Path, model: nn.Module) -> Progress:
         return Progress(**json.loads(file.metadata()["progress"]))
 
 
-def restore_optimizer(path: Path, model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
+def restore_optimizer(path: Path, model: JointModel, optimizer: torch.optim.Optimizer) -> None:
     names = {parameter: name for name, parameter in model.named_parameters()}
     groups = [[names[parameter] for parameter in group["params"]] for group in optimizer.param_groups]
     numbers = {name: number for number, name in enumerate(chain(*groups))}
     parameters, state = dict(model.named_parameters()), defaultdict[int, dict[str, Tensor]](dict)
     with _opened(path) as file:
-        numbered = _numbered_names(groups) if int(file.metadata()["format"]) < 3 else None
+        numbered = [name for group in groups for name in sorted(group, key=earlier_place)]
+        by_number = int(file.metadata()["format"]) < 3
         for key in file.keys():  # noqa: SIM118
             if key.startswith("optimizer/"):
                 (_, name, moment), values = key.split("/"), file.get_tensor(key).clone()
-                name = numbered[int(name)] if numbered else name
+                name = numbered[int(name)] if by_number else name
                 state[numbers[name]][moment] = values if moment == "step" else shaped_like(parameters[name], values)
     optimizer.load_state_dict(optimizer.state_dict() | {"state": state})
-
-
-def _numbered_names(groups: list[list[str]]) -> list[str]:
-    """Formats 1 and 2 numbered the parameters, in an order in which the objectives' were part of the bridge."""
-    order = ["text.", "vision.", "bridge.log_", "objectives.siglip", "bridge.", "objectives.token", "objectives."]
-
-    def place(name: str) -> int:
-        return next(number for number, prefix in enumerate(order) if name.startswith(prefix))
-
-    return [name for group in groups for name in sorted(group, key=place)]

@@ -97,4 +97,7 @@ class GradientAccumulator:
         return _weighted([(each.compare(*two, step.pairing, self.ranks), weight) for (each, weight), *two in pairs])
 
     def _backward(self, loss: Any) -> None:
-        (loss * self.ranks.world_size).backward()  # The ranks' gradients are averaged, and their shares should add up.
+        if (
+            isinstance(loss, Tensor) and loss.requires_grad
+        ):  # An arm without images has nothing to train in a frozen LM.
+            (loss * self.ranks.world_size).backward()  # The ranks' gradients are averaged; their shares should add up.

@@ -30,8 +30,9 @@ from grounding.training.stopping import deferred_stop
 from grounding.training.validation import Validator
 from grounding_datasets.common.errors import GroundingError
 from grounding_datasets.common.logs import log
+from grounding_datasets.common.process import keep_freed_memory
 from grounding_datasets.common.progress import bar
-from grounding_encoders.hardware import keep_freed_memory, training_dtype
+from grounding_encoders.hardware import training_dtype
 
 VALIDATION_IMAGES = 200
 _CALIBRATION_CAPTIONS = 256
@@ -56,9 +57,9 @@ class Trainer:
             self.objectives.values(),
             ranks,
         )
-        if model.bridge is not None and config.model.text.name:
+        if model.bridge is not None:
             self.calibrate()
-        set_up_for_training(model, config)
+        set_up_for_training(model, config, prepared.words.moving)
         self.trained_parameters = sum(each.numel() for each in model.parameters() if each.requires_grad)
         dtype = training_dtype(model.text, config.train.precision)
         self.accumulator = GradientAccumulator(model, ranks, config.train.parallel, dtype)
@@ -118,15 +119,19 @@ class Trainer:
         counting = progress.step == stage.steps.start or not progress.step_flops
         with FlopCounter() if counting else nullcontext() as counter:
             terms = self.accumulator.backpropagate(step, self.weighted_objectives)
-        parameters = [parameter for group in stage.optimizer.param_groups for parameter in group["params"]]
+        parameters = [
+            each for group in stage.optimizer.param_groups if group.get("clip", True) for each in group["params"]
+        ]
         gradient_norm = torch.nn.utils.clip_grad_norm_(parameters, settings.clip_norm)
         stage.optimizer.step()
         stage.optimizer.zero_grad()
-        self.model.clamp_logit_scale()
+        stage.after_step()
         if counter:
             progress.step_flops = counter.total * self.ranks.world_size
         progress.count(step)
-        return terms | {"gradient_norm": full_tensor(gradient_norm) / self.ranks.world_size}  # Each rank gives a share.
+        return terms | {
+            "gradient_norm": full_tensor(gradient_norm).to(self.model.text.device) / self.ranks.world_size
+        }  # Each rank gives a share.
 
     @property
     def weighted_objectives(self) -> dict[Objective, float]:
@@ -145,9 +150,14 @@ class Trainer:
 
     @torch.no_grad()
     def calibrate(self) -> None:
-        captions = list(chain(*self.loader.samples(0)[1]))[:_CALIBRATION_CAPTIONS]
-        text = self.collator.batch(list(map(without_targets, captions)))
-        self.model.bridge.calibrate(self.model.eval().encode_text(text))
+        """Fit the bridge's fixed statistics to the text tower as it starts."""
+        model, words = self.model.eval(), self.prepared.words
+        if self.config.model.text.name:
+            captions = list(chain(*self.loader.samples(0)[1]))[:_CALIBRATION_CAPTIONS]
+            model.bridge.calibrate(model.encode_text(self.collator.batch(list(map(without_targets, captions)))))
+        if self.config.model.word_projection.direct:
+            tokens = torch.tensor(words.moving, dtype=torch.long, device=model.text.device)
+            model.bridge.text_projection.fit(words.common, model.text.get_input_embeddings()(tokens))
 
     def finite_values(self, shares: Terms) -> Row:
         """Sum the ranks' terms, and stop if one is not finite. NaN never leaves the weights, so this can be rare."""

@@ -1,6 +1,5 @@
 """Long loops: progress bars on standard error, and spreading work over cores."""
 
-import gc
 import logging
 import os
 import sys
@@ -13,6 +12,8 @@ from itertools import islice
 from typing import Any, TypeVar
 
 from tqdm import tqdm
+
+from grounding_datasets.common.process import take_over_process
 
 T = TypeVar("T")
 
@@ -34,11 +35,6 @@ def core_count() -> int:
     import joblib
 
     return joblib.cpu_count()  # Unlike os.cpu_count, it respects affinity and container quotas.
-
-
-def collect_garbage_rarely() -> None:
-    """For our own processes. At Python's usual rate, a fifth of the time to import torch goes to looking for cycles."""
-    gc.set_threshold(100_000)
 
 
 def launched_rank() -> tuple[int, int]:
@@ -65,7 +61,7 @@ def _in_worker(function: Callable[..., T], job: tuple[Any, ...], parent: int, fo
         os.chdir(folder)
         os.environ.update(env)
         _exit_with_parent()
-        collect_garbage_rarely()
+        take_over_process()
     return function(*job)
 
 

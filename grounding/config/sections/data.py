@@ -28,8 +28,8 @@ class Source(Section):
 
 
 class TextCorpus(Section):
-    path: str
-    """If `data.text` is given: a UTF-8 text file that every arm replays alike, against forgetting."""
+    path: str | None = None
+    """A UTF-8 file of plain text, for `anchor` and `replay`. Without one, the untouched LM writes the anchor's."""
     passages: Count = 4
     """Passages added to each step."""
     length: Annotated[int, Field(ge=2)] = 64
@@ -43,6 +43,8 @@ class Data(Section):
     """Held-out pairs for the curves during training."""
     test: list[Source] = []
     """Held-out pairs for retrieval and for the check that the image is used."""
+    holdout: Annotated[float, Field(ge=0, le=0.5)] = 0.0
+    """In place of `test`, the share of the images of `train` that no arm trains on."""
     text: TextCorpus | None = None
     max_caption_tokens: Annotated[int, Field(ge=3)] = 64
     """Longer captions are cut. The start and end tokens count."""
@@ -66,6 +68,8 @@ class Data(Section):
     def _weights_for_all_or_none(self) -> Self:
         if len({source.weight is None for source in self.train}) > 1:
             raise ValueError("give every source of train a weight, or none")
+        if self.holdout and self.test:
+            raise ValueError("give either test or holdout")
         return self
 
 

@@ -7,7 +7,7 @@ from pydantic import Field, model_validator
 from grounding.config.sections.base import Count, Rate, Section, Share
 
 
-class LanguageModel(Section):
+class LanguageModelConfig(Section):
     name: str | None = None
     """A pretrained causal or masked LM: a hub id or a folder."""
     config: dict[str, Any] | None = None
@@ -22,7 +22,7 @@ class LanguageModel(Section):
         return self
 
 
-class TextTower(LanguageModel):
+class TextConfig(LanguageModelConfig):
     tokenizer: str | None = None
     """For a new LM, the model whose tokenizer it takes. By default one is trained on the captions."""
     vocab_size: Annotated[int, Field(ge=258)] = 8192
@@ -41,12 +41,12 @@ class TextTower(LanguageModel):
         return self
 
 
-class TeacherLM(LanguageModel):
+class TeacherConfig(LanguageModelConfig):
     temperature: Rate = 1.0
     """Divides the logits of both the teacher and the text tower."""
 
 
-class VisionTower(Section):
+class VisionConfig(Section):
     library: Literal["transformers", "timm", "open_clip"] = "transformers"
     name: str | None = None
     """The model's name in that library. A new transformers tower needs only `options.model_type`."""
@@ -58,6 +58,8 @@ class VisionTower(Section):
     """For `data.test` and for using the trained model, if a frozen tower should see larger images there."""
     grid: Count | None = None
     """Average the patches down to this many a side, which shrinks the cache."""
+    colors: bool = False
+    """Add a histogram of the pixels' colors to the tower's tokens. Many towers are taught to ignore color."""
     options: dict[str, Any] = {}
     """Passed to the library when it builds a new tower."""
 
@@ -93,21 +95,29 @@ class Projection(Section):
     dropout: Annotated[float, Field(ge=0, lt=1)] = 0.0
 
 
-class WordProjection(Section):
+class WordProjectionConfig(Section):
     hidden: Annotated[int, Field(ge=0)] = 0
     """If above 0, a caption's embedding comes from its words' input embeddings alone, through an MLP this wide."""
     dropout: Annotated[float, Field(ge=0, lt=1)] = 0.0
+    direct: bool = False
+    """In place of that MLP, take the mean of its uncommon words' embeddings as it is. `embed_dim` is then the LM's."""
+
+    @property
+    def is_used(self) -> bool:
+        return self.direct or self.hidden > 0
 
 
-class Model(Section):
-    text: TextTower = TextTower(name="distilbert/distilgpt2")
-    vision: VisionTower = VisionTower(name="facebook/dinov2-small")
-    teacher: TeacherLM | None = None
+class ModelConfig(Section):
+    text: TextConfig = TextConfig(name="distilbert/distilgpt2")
+    vision: VisionConfig = VisionConfig(name="facebook/dinov2-small")
+    teacher: TeacherConfig | None = None
     """The text-only LM that the `distill` loss imitates. A new one is first trained as a `text` arm, for each run."""
     head: Head = Head()
     image_projection: Projection = Projection()
-    word_projection: WordProjection = WordProjection()
+    word_projection: WordProjectionConfig = WordProjectionConfig()
     embed_dim: Count = 256
     """The width of the space that images and captions share."""
+    logit_scale: Annotated[float, Field(ge=1, le=100)] | None = None
+    """Fix the contrastive loss's scale, which by default is learned. A low one teaches how alike things look."""
     hub_correction: Share = 0.0
     """After training, how much an embedding is marked down for being near many training items of the other kind."""

@@ -1,12 +1,13 @@
 """The `train` section, and those of the later stages."""
 
 import re
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
 from grounding.config.sections.base import Count, Rate, Section, Share, Weight
 
+TunedPart = Literal["everything", "adapters", "embeddings", "nothing"]
 TeacherKind = Literal["pixels", "probe", "contrastive", "head", "text"]
 
 
@@ -14,22 +15,33 @@ class Train(Section):
     steps: Count = 1000
     batch_size: Count = 64
     """Images in a step, over all its parts and processes."""
+    balanced: bool = False
+    """Draw every kind of object equally often. Images of a source with the same first caption are of one kind."""
     captions_per_image: Count = 1
     """Each image brings up to this many of its captions, which share one pass of the vision tower."""
     read_every: Count | None = None
     """With a word projection: the text tower reads only one caption, of one image in this many. All are contrasted."""
     accumulate: Count = 1
     """Parts into which each process splits its share of a step, to save memory. The gradients stay the same."""
+    tune: list[TunedPart] | None = None
+    """[What trains](method.md#what-trains-in-a-pretrained-lm) in a pretrained LM: `everything`, `nothing`, or one or
+    both of `embeddings` and `adapters`. By default `embeddings`, with `adapters` if a later stage needs them; or
+    `everything` if `lr`, `embedding_lr` or `frozen_text_layers` is set."""
+    change_lr: Rate = 10.0
+    """With `embeddings`: the rate of plain SGD on their change."""
+    max_change: Rate = 0.1
+    """With `embeddings`: how far the joint stage may move one, as a share of its length."""
+    adapter_rank: Count = 8
     lr: Rate | None = None
-    """For the text tower. By default 5e-5 if it is pretrained and `new_lr` if not."""
+    """For the text tower. By default 5e-5 if it is pretrained, 2e-4 for adapters, and `new_lr` if it is new."""
     embedding_lr: Rate | None = None
-    """For the text tower's token embeddings, where facts about nouns are kept. By default `lr`."""
+    """With `everything`: for the token embeddings, where facts about nouns are kept. By default `lr`."""
     vision_lr: Rate | None = None
     """For the vision tower. By default 5e-5 if it is pretrained and `new_lr` if not."""
     new_lr: Rate = 1e-3
     """For the head, the projections and new towers."""
     frozen_text_layers: Annotated[int, Field(ge=0)] = 0
-    """Leave this many of the text tower's first layers as they are, with its embeddings."""
+    """Leave this many of the text tower's first layers as they are, with its embeddings, and tune the rest."""
     frozen_vision_layers: Annotated[int, Field(ge=0)] = 0
     """The same for a fine-tuned vision tower."""
     patch_dropout: Annotated[float, Field(ge=0, lt=1)] = 0.0
@@ -54,6 +66,13 @@ class Train(Section):
     checkpoint_every: Count = 200
     threads: Count | None = None
     """CPU threads for one run; a study makes as many runs at once as its cores allow. By default, at least 8."""
+
+    @field_validator("tune", mode="before")
+    @classmethod
+    def _as_parts(cls, parts: Any) -> Any:
+        if isinstance(parts, list) and len(parts) != 1 and sorted(map(str, parts)) != ["adapters", "embeddings"]:
+            raise ValueError("give one of everything, adapters, embeddings and nothing, or [embeddings, adapters]")
+        return [parts] if isinstance(parts, str) else parts
 
 
 class Property(Section):
@@ -93,7 +112,7 @@ class Say(Section):
     embedding_lr: Rate = 3e-3
     """For the input embeddings of the nouns' tokens."""
     lr: Weight = 2e-4
-    """For the text tower's blocks. At 0 they are frozen, which is faster."""
+    """For the text tower's blocks, or their adapters. At 0 they are frozen, which is faster."""
 
     @property
     def teachers(self) -> set[str]:

@@ -25,6 +25,7 @@ class Stage:
     losses: dict[str, float]
     optimizer: torch.optim.Optimizer
     context: AbstractContextManager[Any] = field(default_factory=nullcontext)  # around its steps
+    after_step: Callable[[], None] = lambda: None
 
 
 @dataclass

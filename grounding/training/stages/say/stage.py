@@ -28,6 +28,7 @@ from grounding_datasets.common.files import digest, read_versioned, write_json
 from grounding_datasets.sampling import shuffled_range, stream_seed
 from grounding_encoders.layers import blocks_of
 from grounding_encoders.tokenization import added_start, encode_plain
+from grounding_encoders.tuning import embedding_change, embedding_parameter
 
 LESSON_FORMAT = 1
 _RIDGE = 0.1
@@ -52,18 +53,19 @@ def build(run: Run, first_step: int, steps_done: int) -> Stage:
         range(first_step, first_step + config.say.steps),
         SentenceLoader(run.loader, vocabulary, run.folder).step,
         losses(config),
-        _optimizer(model, config.say),
+        _optimizer(run, config.say),
         only_nouns_learn(model, vocabulary, run.tokenizer),
     )
 
 
-def _optimizer(model: JointModel, settings: Say) -> torch.optim.Optimizer:
+def _optimizer(run: Run, settings: Say) -> torch.optim.Optimizer:
     """Freezes all that it does not train. Nothing is decayed, as most embeddings get no gradient."""
-    model.requires_grad_(False)
-    groups = [{"params": [model.text.get_input_embeddings().weight.requires_grad_()], "peak_lr": settings.embedding_lr}]
+    text = run.model.requires_grad_(False).text
+    groups = [{"params": [embedding_parameter(text).requires_grad_()], "peak_lr": settings.embedding_lr}]
     if settings.lr:
-        blocks = [each.requires_grad_() for block in blocks_of(model.text) for each in block.parameters()]
-        groups.append({"params": blocks, "peak_lr": settings.lr})
+        in_blocks = {parameter for block in blocks_of(text) for parameter in block.parameters()}
+        tuned = [parameter.requires_grad_() for parameter in run.text_parameters if parameter in in_blocks]
+        groups.append({"params": tuned, "peak_lr": settings.lr})
     return adamw(groups)
 
 
@@ -83,8 +85,7 @@ def nudge(model: JointModel, vocabulary: Vocabulary, labels: dict[str, Tensor], 
     All nouns then hold their labels in one code, which the tower learns to read in far fewer steps than it would need
     to memorize each. Nouns share tokens, so the tokens' changes are fitted to add up to each spelling's.
     """
-    parameter = model.text.get_input_embeddings().weight
-    table = full_tensor(parameter)
+    table = full_tensor(model.text.get_input_embeddings().weight)
     wanted = torch.zeros(len(vocabulary.nouns), table.shape[1])
     for name, probs in labels.items():
         firsts, values = map(torch.tensor, vocabulary.first_tokens(name, tokenizer))
@@ -98,7 +99,8 @@ def nudge(model: JointModel, vocabulary: Vocabulary, labels: dict[str, Tensor], 
     changes = normal_equations.solve(uses.T @ wanted.numpy().repeat(2, 0))  # A plural is like its singular.
     moved = torch.zeros_like(table)
     moved[tokens] = vocabulary.settings.nudge * torch.from_numpy(changes).to(table)
-    parameter += shaped_like(parameter, moved)
+    parameter, change = embedding_parameter(model.text), embedding_change(model.text)
+    parameter += shaped_like(parameter, moved[change.tokens] if change else moved)
 
 
 class SentenceLoader:
