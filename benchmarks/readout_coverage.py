@@ -52,7 +52,7 @@ def estimate(arms: list[dict[str, np.ndarray]], folds: list[Split]) -> tuple[flo
     questions = [question for _, reported in folds for question in reported]
     labels = np.array([question.label for question in questions])
     right = [np.concatenate([fit_and_answer(arm, *fold) for fold in folds]).argmax(1) == labels for arm in arms]
-    clustering = Clustering([q.cluster for q in questions], [q.partner or q.cluster for q in questions])
+    clustering = Clustering([q.cluster for q in questions], [q.partner or q.cluster for q in questions], trained=True)
     found = paired_estimate(np.subtract(*right, dtype=float)[None], clustering)
     return found.delta, found.half_width or np.inf
 

@@ -14,12 +14,15 @@ MOST_SEEDS = 200
 _Z = float(ndtri(1 - ALPHA / 2))
 _WIDE = 0.12  # Among a handful of clusters that visibly differ, an interval this wide is not widened for unseen ones.
 _SKEW_FACTOR = 2.2  # With it, k clusters that differ among many give nearly Poisson's exact upper limit for k.
+# A trained readout also varies with the objects that it learned from, which its rows cannot show.
+_TRAINED_VARIANCE = 1.3  # from benchmarks/readout_coverage.py
 
 
 class Clustering:
     """Which rows are dependent: those that share a cluster. A row about two objects belongs to two."""
 
-    def __init__(self, clusters: Any, partners: Any = None) -> None:
+    def __init__(self, clusters: Any, partners: Any = None, trained: bool = False) -> None:
+        self._inflation = _TRAINED_VARIANCE if trained else 1.0
         _, codes = np.unique(
             np.concatenate([clusters, clusters if partners is None else partners]), return_inverse=True
         )
@@ -51,7 +54,7 @@ class Clustering:
         alone = terms**2 / (1 - self.weights)
         together = self._totals(terms) ** 2 / np.maximum(1 - self._shares, 1e-9)
         # A cell with two clusters was counted in both.
-        return float(max(together.sum() - alone[self._two_sided].sum(), alone.sum()))
+        return self._inflation * float(max(together.sum() - alone[self._two_sided].sum(), alone.sum()))
 
     def skew_of_mean(self, cell_means: np.ndarray) -> float:
         """The mean's third moment over its second, in size. If a few clusters carry it, one cluster's part."""
@@ -168,11 +171,15 @@ def share_interval(values: np.ndarray, clustering: Clustering) -> Interval:
     return Interval(min(low, 1 - clustering.unseen), max(high, clustering.unseen))
 
 
-def score_interval(rows: Sequence[Mapping[str, Any]], column: str = "correct") -> Interval | None:
+def score_interval(
+    rows: Sequence[Mapping[str, Any]], column: str = "correct", trained: bool = False
+) -> Interval | None:
     """The 95% interval `(low, high)` of one model's score on a task. None unless every row has the column."""
     if not rows or any(row.get(column) is None for row in rows):
         return None
-    clustering = Clustering([row["cluster"] for row in rows], [row.get("partner") or row["cluster"] for row in rows])
+    clustering = Clustering(
+        [row["cluster"] for row in rows], [row.get("partner") or row["cluster"] for row in rows], trained
+    )
     return share_interval(np.array([[row[column] for row in rows]], float), clustering)
 
 

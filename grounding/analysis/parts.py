@@ -79,7 +79,7 @@ def _parts_of(task: str, arms: Arms, described: Scores, wanted: str) -> Iterator
             task,
             subset,
             items=len(rows["item"].filter(chosen).unique()),
-            clustering=Clustering(clusters[chosen], partners[chosen]),
+            clustering=Clustering(clusters[chosen], partners[chosen], "readout" in described.task_summary(task)),
             metric=metric,
             values={arm: value[:, chosen] for arm, value in values.items()},
             logprobs={arm: value[:, chosen] for arm, value in logprobs.items()} if logprobs else None,

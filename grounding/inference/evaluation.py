@@ -30,7 +30,11 @@ def score_tasks(
     model.scorer.expect(tasks)
     for task, rows, summary in grade_all(tasks, model.scorer, seed):
         measures = [name for name in summary if name.startswith("acc")]
-        intervals = {name: list(found) for name in measures if (found := score_interval(rows, column_of(name)))}
+        intervals = {
+            name: list(found)
+            for name in measures
+            if (found := score_interval(rows, column_of(name), bool(task.readout)))
+        }
         if "acc" in intervals:
             summary |= {"low": intervals["acc"][0], "high": intervals["acc"][1], "intervals": intervals}
         if task.readout == "tuned":
