@@ -20,8 +20,8 @@ from grounding.distributed import Distributed
 from grounding.model.building import build_model
 from grounding.training.loop import Trainer
 from grounding.training.stages.say.teachers import Teacher
+from grounding_datasets.nouns import words_of
 from grounding_encoders.tokenization import load_tokenizer
-from grounding_eval.leaks import words_of
 
 JOINT = {"model.word_projection": {"hidden": 512}, "model.image_projection": {"patches": True, "dropout": 0.2}}
 JOINT |= {"train.batch_size": 120, "train.captions_per_image": 5, "train.read_every": 15, "train.new_lr": 2e-3}

@@ -52,7 +52,10 @@ def main(out, steps=200):
     run = out / "study/runs/grounded/0"
     grounding.evaluate(train_further(run, steps=0), "world_color", out=out / "before")
     grounding.evaluate(train_further(run, steps=50), "world_color", out=out / "after")
-    print(grounding.compare(out / "after", out / "before")["answer"])
+    (contrast,) = (
+        row for row in grounding.compare(out / "after", out / "before")["contrasts"] if row["subset"] == "all"
+    )
+    print("After 50 more steps: {delta:+.3f} [{low:+.3f}, {high:+.3f}], {verdict}".format(**contrast))
 
 
 if __name__ == "__main__":

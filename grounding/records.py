@@ -10,6 +10,7 @@ class SplitRecord(TypedDict, total=False):
     skipped: int
     skipped_examples: list[str]
     also_in_train: int
+    resized_copies: int
     plans: list[str]
 
 

@@ -8,9 +8,10 @@ from PIL import Image
 import grounding
 from grounding.data import duplicates
 from grounding.data.preparation import prepare
+from grounding_datasets.nouns import words_of
 from grounding_datasets.shards import open_shards
 from grounding_datasets.world import World
-from grounding_eval.leaks import LeakAudit, words_of
+from grounding_eval.leaks import LeakAudit
 from grounding_eval.questions import Question, Task, continuations
 from grounding_eval.tasks import load_tasks
 from helpers import SMALL_WORLD, find, write_tar

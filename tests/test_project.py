@@ -20,6 +20,8 @@ LAYERS = {
     "grounding_eval": "eval",
     "grounding": ".",
 }
+FOLDERS = ["config", "records", "run_folder", "distributed", "model", "objectives", "data", "inference", "training"]
+FOLDERS += ["analysis", "reporting", "study", "terminal", "cli", "__main__"]
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 
@@ -53,6 +55,19 @@ def test_no_package_imports_a_higher_one(imports):
     for module, names in imports.items():
         higher = order[order.index(module.partition(".")[0]) + 1 :]
         assert not [name for name in names if name.partition(".")[0] in higher], module
+
+
+def test_no_folder_of_the_top_package_imports_a_higher_one(imports):
+    def place(module):
+        return FOLDERS.index(module.split(".")[1])
+
+    inner = {module: names for module, names in imports.items() if module.startswith("grounding.")}
+    for module, names in inner.items():
+        assert not [name for name in names if name in inner and place(name) > place(module)], module
+
+
+def test_no_module_at_the_top_shares_a_public_name():
+    assert not set(FOLDERS) & set(grounding.__all__)
 
 
 def test_the_dependencies_are_those_imported_and_have_lower_bounds(imports):

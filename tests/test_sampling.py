@@ -89,3 +89,17 @@ def test_an_image_brings_several_captions_in_turn_and_none_twice(tmp_path):
     mixture = Mixture([open_shards([str(write_tar(tmp_path / "s.tar", members + pairs([1])))])], [1], 0, False, 2)
     drawn = sorted(caption for pair in mixture.pairs(0, 4) for caption in pair.captions)
     assert drawn == ["caption 1", "caption 1", "v", "w", "x", "y"]
+
+
+@pytest.mark.parametrize("shuffled", [False, True])
+def test_a_balanced_epoch_holds_each_kind_once_with_its_next_image(tmp_path, shuffled):
+    kinds = ["common"] * 12 + ["middling"] * 3 + ["rare"]
+    for part in (0, 1):
+        members = [((f"{n}.png", picture(n, format="PNG")), (f"{n}.txt", kinds[n])) for n in range(part, 16, 2)]
+        write_tar(tmp_path / f"{part}.tar", [member for pair in members for member in pair])
+    mixture = Mixture([open_shards([str(tmp_path)])], [1], 0, shuffled, balanced=True)
+    drawn = mixture.pairs(0, 36)
+    assert all({pair.captions[0] for pair in drawn[first : first + 3]} == set(kinds) for first in range(0, 36, 3))
+    assert sorted(Counter(pair.image for pair in drawn).values()) == [1] * 12 + [4] * 3 + [12]
+    assert mixture.pairs(7, 20) == drawn[7:20]
+    assert all(shard.captions(row) == pair.captions for pair in drawn for shard, row in [pair.image]) != shuffled

@@ -210,7 +210,7 @@ def test_halves_split_objects_the_same_way_in_every_task(shared_data):
 
 
 def test_a_sample_is_spread_over_the_task_and_nested():
-    small, large, first = load_tasks(["world_color:20", "world_color:40"]) + load_tasks(["world_color"], limit=20)
+    small, large, first = load_tasks(["world_color:20", "world_color:40"]) + load_tasks(["world_color:first20"])
     items = [{question.item for question in task.questions} for task in (small, large, first)]
     assert len(small.questions) == 60 and items[0] < items[1] and len(items[0] & items[2]) < 10
 

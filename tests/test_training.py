@@ -16,6 +16,7 @@ from grounding.training.validation import Validator
 from helpers import (
     DROPOUT,
     ONE_TASK,
+    find,
     pairs,
     picture,
     read_rows,
@@ -217,7 +218,7 @@ def test_a_word_projection_and_a_larger_test_size_are_used_again_after_loading(p
     )
     overrides = pretrained | {"model.word_projection.hidden": 16, "train.read_every": 4, "train.steps": 30}
     overrides |= {"model.vision.grid": 2, "model.vision.test_image_size": 56, "data.text": None}
-    overrides |= {"model.hub_correction": 0.75}
+    overrides |= {"model.hub_correction": 0.75, "losses.anchor": 0}
     trained = grounding.train(None, out=tmp_path / "run", overrides=overrides)["retrieval"]
     assert lengths[1:31] == [2] * 30
     model = grounding.load(tmp_path / "run", device="cpu")
@@ -230,7 +231,12 @@ def test_a_word_projection_and_a_larger_test_size_are_used_again_after_loading(p
 
 def test_an_arm_records_only_the_captions_that_it_consumes(tmp_path):
     overrides = ONE_TASK | {"seeds": [0], "model.word_projection.hidden": 8, "train.read_every": 16, "train.steps": 2}
-    grounding.run_study(out=tmp_path, overrides=overrides)
+    report = grounding.run_study(out=tmp_path, overrides=overrides)
+    assert find(report["audits"], check="Matched arms")["status"] == "warning"
+    assert (
+        "do not share the captions"
+        in grounding.compare(tmp_path / "runs/grounded/0", tmp_path / "runs/text/0")["notes"][1]
+    )
     text, shuffled, grounded = (read_trained(tmp_path / f"runs/{arm}/0") for arm in ("text", "shuffled", "grounded"))
     assert text["tokens_digest"] != grounded["tokens_digest"] == shuffled["tokens_digest"]
     assert text["lm_digest"] == grounded["lm_digest"] and 8 * text["tokens"] < grounded["tokens"]

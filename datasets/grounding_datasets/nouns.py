@@ -1,4 +1,4 @@
-"""The things that an English caption names, and the words that describe each. Found by rule, not from a list."""
+"""English nouns: their plurals, and the things that a caption names, with the words that describe each."""
 
 import re
 from collections.abc import Container, Iterator
@@ -20,6 +20,12 @@ _BREAKS = frozenset(
 )
 _NO_THINGS = frozenset("photo photograph picture image close-up closeup view front middle top side other".split())  # noqa: SIM905
 _LONGEST_NAME = 3
+_SAME_WORD = {"grey": "gray", "men": "man", "women": "woman", "children": "child", "people": "person", "feet": "foot"}
+_SAME_WORD |= {"teeth": "tooth", "mice": "mouse", "geese": "goose", "oxen": "ox", "cacti": "cactus", "wooden": "wood"}
+_SAME_WORD |= {"leaves": "leaf", "knives": "knife", "wolves": "wolf", "shelves": "shelf", "loaves": "loaf"}
+_SAME_WORD |= {"calves": "calf", "scarves": "scarf", "buses": "bus", "golden": "gold", "aeroplane": "airplane"}
+
+Words = tuple[str, ...]
 
 
 class Mention(NamedTuple):
@@ -28,6 +34,20 @@ class Mention(NamedTuple):
 
 
 singular, plural = lru_cache(2**16)(inflection.singularize), lru_cache(2**16)(inflection.pluralize)
+
+
+@lru_cache(maxsize=2**16)
+def _stem(word: str) -> str:
+    """The same for a singular and its plural, and not always a word. Tasks' halves hash it, so it must not change."""
+    word = _SAME_WORD.get(word, word)
+    if len(word) > 3 and word.endswith("s") and not word.endswith("ss"):
+        word = _SAME_WORD.get(word[:-1], word[:-1])
+    return re.sub(r"(?<=..)(?:ie|y)$", "i", re.sub(r"(ch|sh|ss|x|.[^h]o)e$", r"\1", word))
+
+
+def words_of(text: str) -> Words:
+    """The stems of a text's words."""
+    return tuple(map(_stem, re.findall(r"[^\W_]+", text.lower())))
 
 
 @lru_cache(2**16)  # Teachers read the captions several times.

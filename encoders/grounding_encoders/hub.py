@@ -122,5 +122,5 @@ def weights_digest(model: torch.nn.Module | dict[str, torch.Tensor]) -> str:
     """A hash of the weights: equal for equal weights, wherever they came from."""
     total = hashlib.sha256()
     for tensor in (model if isinstance(model, dict) else model.state_dict()).values():
-        total.update(tensor.cpu().contiguous().view(-1).view(torch.uint8).numpy())
+        total.update(tensor.cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
     return total.hexdigest()[:20]

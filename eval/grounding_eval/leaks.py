@@ -1,37 +1,18 @@
 """Does the training text give the answers away? One streaming pass, in memory that depends only on the tasks."""
 
-import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import lru_cache
 from typing import TypedDict
 
+from grounding_datasets.nouns import Words, singular, words_of
 from grounding_eval.questions import Question, Task, answered
 
 NGRAM = 8
 FEWEST_WORDS = 3  # A shorter question with its answer turns up by chance.
-_SAME_WORD = {"grey": "gray", "men": "man", "women": "woman", "children": "child", "people": "person", "feet": "foot"}
-_SAME_WORD |= {"teeth": "tooth", "mice": "mouse", "geese": "goose", "oxen": "ox", "cacti": "cactus", "wooden": "wood"}
-_SAME_WORD |= {"leaves": "leaf", "knives": "knife", "wolves": "wolf", "shelves": "shelf", "loaves": "loaf"}
-_SAME_WORD |= {"calves": "calf", "scarves": "scarf", "buses": "bus", "golden": "gold", "aeroplane": "airplane"}
 
-Words = tuple[str, ...]
 Item = tuple[str, str]  # task, item
-
-
-@lru_cache(maxsize=2**16)
-def _stem(word: str) -> str:
-    """The same for a singular and its plural. The stem need not be a word."""
-    word = _SAME_WORD.get(word, word)
-    if len(word) > 3 and word.endswith("s") and not word.endswith("ss"):
-        word = _SAME_WORD.get(word[:-1], word[:-1])
-    return re.sub(r"(?<=..)(?:ie|y)$", "i", re.sub(r"(ch|sh|ss|x|.[^h]o)e$", r"\1", word))
-
-
-def words_of(text: str) -> Words:
-    """The stems of a text's words."""
-    return tuple(map(_stem, re.findall(r"[^\W_]+", text.lower())))
 
 
 class Leak(TypedDict, total=False):
@@ -114,8 +95,11 @@ class LeakAudit:
                     yield item, not answers.isdisjoint(words)
 
     def states_an_answer(self, text: str) -> bool:
-        words = words_of(text)
-        return any(stated for _, stated in self._matches(words)) or next(self._overlaps(words), None) is not None
+        return any(stated for _, stated in self._matches(words_of(text)))
+
+    def gives_an_item_away(self, text: str) -> bool:
+        """Whether a text states a probe's answer, or overlaps another task's question."""
+        return self.states_an_answer(text) or next(self._overlaps(words_of(text)), None) is not None
 
     def read(self, texts: Iterable[str]) -> None:
         for text in texts:
@@ -132,7 +116,7 @@ class LeakAudit:
         def marked(question: Question, item: Item) -> Question:
             # With no answer words, nothing could have been found stated.
             subset = ("stated" if self.statements[item] else "unstated") if question.answer_words else None
-            shown = set() if pictured is None else {words_of(name) in pictured for name in question.objects}
+            shown = set() if pictured is None else {_is_among(name, pictured) for name in question.objects}
             # A pair of which only one object is pictured belongs to neither subset.
             return replace(question, subset=subset, pictured=shown.pop() if len(shown) == 1 else None)
 
@@ -156,6 +140,11 @@ class LeakAudit:
                 leak["unchecked"] = sum(item not in self._sought for item in others)
             found.append(leak)
         return found
+
+
+def _is_among(name: str, nouns: set[Words]) -> bool:
+    """Nouns come from captions in the singular, which for a few words has another stem."""
+    return words_of(name) in nouns or words_of(singular(name)) in nouns
 
 
 def _is_probe(question: Question) -> bool:

@@ -60,15 +60,28 @@ def unshared(config: Config, arms: Sequence[tuple[Arm, Sequence[Mapping[str, Any
     """What the runs of some seed should share across trained arms, and do not."""
 
     def differ(key: str, by_arm: list[Sequence[Mapping[str, Any]]]) -> bool:
-        return any(not _same(run[key], runs[0][key]) for runs in zip(*by_arm, strict=True) for run in runs)
+        return any(not _same(run.get(key), runs[0].get(key)) for runs in zip(*by_arm, strict=True) for run in runs)
 
     everyone = [runs for _, runs in arms]
     # With no text to replay, an arm that says nothing has no second stage.
     staged = [runs for arm, runs in arms if config.say_weights(arm)] or everyone
-    found = [what for key, what in _SHARED.items() if differ(key, staged if key == "step" else everyone)]
+    among = {"step": [staged]}
+    seeing, blind = ([runs for arm, runs in arms if (arm.images == "none") is lacks] for lacks in (False, True))
+    found = []
+    if config.train.read_every and seeing and blind:
+        # Only arms with images contrast the captions that the tower skips, so only they can control for those.
+        among |= {"tokens_digest": [seeing, blind], "tokens": [seeing, blind]}
+        if len(seeing) < 2 or differ("lm_digest", everyone) or not _all_have_a_seeing_control(config):
+            found.append("the captions, of which train.read_every leaves most to the arms with images")
+    found += [what for key, what in _SHARED.items() if any(differ(key, group) for group in among.get(key, [everyone]))]
     if differ("sentences_digest", [runs for arm, runs in arms if arm.says]):
         found.append("the sentences of the say stage")
     return found
+
+
+def _all_have_a_seeing_control(config: Config) -> bool:
+    judged = (arm for arm in config.arms.values() if arm.controls and arm.images != "none")
+    return all(any(config.arms[name].images != "none" for name in arm.controls) for arm in judged)
 
 
 def _same(first: Any, second: Any) -> bool:
@@ -83,6 +96,10 @@ def _matched_arms(config: Config, trained: Records) -> Iterator[Check]:
         yield "Matched arms", "not checked", "No second arm is trained."
     elif missing := unshared(config, [(config.arms[arm], runs) for arm, runs in trained.items()]):
         yield "Matched arms", "fail", f"The arms of a seed do not share {'; '.join(missing)}."
+    elif config.train.read_every and len({config.arms[arm].images == "none" for arm in trained}) > 1:
+        blind = ", ".join(arm for arm in trained if config.arms[arm].images == "none")
+        detail = f"The arms with images share all their inputs. {blind} reads the captions of only one image in "
+        yield "Matched arms", "warning", f"{detail}{config.train.read_every}, so it controls only for the LM's losses."
     else:
         yield "Matched arms", "pass", f"In each seed, the arms share {'; '.join(_SHARED.values())}."
 
@@ -99,7 +116,8 @@ def _differences(config: Config, trained: Records) -> Check:
     described = []
     for name, runs in trained.items():
         arm = config.arms[name]
-        stages = [" + ".join(f"{weight:g} {loss}" for loss, weight in config.loss_weights(arm).items())]
+        weights = runs[0].get("losses") or config.loss_weights(arm)
+        stages = [" + ".join(f"{weight:g} {loss}" for loss, weight in weights.items())]
         if arm.says:
             stages.append("its teacher's labels")
         if config.instruct:

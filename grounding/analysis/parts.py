@@ -33,13 +33,13 @@ class Part:
     constant: np.ndarray | None  # [rows], for a probe about single objects
 
 
-def split_into_parts(arms: Arms, metric: str = "acc") -> Iterator[Part]:
+def split_into_parts(arms: Arms, metric: str = "acc", wanted_subset: str = "all") -> Iterator[Part]:
     """Each task's parts, the whole first. A task that lacks `metric` has `acc`, or else its log-probability."""
     runs = [run for arm_runs in arms.values() for run in arm_runs]
     require_same_tasks(runs)
     for task in runs[0].tasks:
         require_same_questions(runs, task)
-        yield from _parts_of(task, arms, _best_described(runs, task), metric)
+        yield from _parts_of(task, arms, _best_described(runs, task), metric, wanted_subset)
 
 
 def portions(runs: Sequence[Scores]) -> dict[str, Portion]:
@@ -58,7 +58,7 @@ def _best_described(runs: list[Scores], task: str) -> Scores:
     return min(runs, key=lambda run: [run.tasks[task][name].null_count for name in columns])
 
 
-def _parts_of(task: str, arms: Arms, described: Scores, wanted: str) -> Iterator[Part]:
+def _parts_of(task: str, arms: Arms, described: Scores, wanted: str, wanted_subset: str) -> Iterator[Part]:
     logprobs = _column(arms, task, "logprob")
     metric, values = wanted, _column(arms, task, column_of(wanted))
     if not values:
@@ -73,7 +73,12 @@ def _parts_of(task: str, arms: Arms, described: Scores, wanted: str) -> Iterator
         pc.index_in(column, names).to_numpy()
         for column in (rows["cluster"], pc.coalesce(rows["partner"], rows["cluster"]))
     )
-    for subset, chosen in _subsets(rows).items():
+    subsets = _subsets(rows)
+    # Where every object is pictured, or none, these would only repeat other subsets.
+    repeats = any(subsets[name].all() for name in ("pictured", "unpictured") if name in subsets)
+    for subset, chosen in subsets.items():
+        if repeats and "pictured" in subset and subset != wanted_subset:
+            continue
         baselines = described.task_summary(task).get("baselines", {}).get(subset, {})
         yield Part(
             task,

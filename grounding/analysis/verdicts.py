@@ -28,7 +28,7 @@ class Evidence:
 
     @cached_property
     def parts(self) -> list[Part]:
-        parts = list(split_into_parts(self.arms, self.settings.metric))
+        parts = list(split_into_parts(self.arms, self.settings.metric, self.settings.subset))
         if not parts:
             folder = next(iter(self.arms.values()))[0].folder
             raise GroundingError(f"{folder} has no task with a score for each item, so nothing can be compared.")

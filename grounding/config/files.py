@@ -95,7 +95,7 @@ def load_config(source: ConfigLike = None, overrides: Overrides = ()) -> Config:
 def validated(values: dict[str, Any], overrides: Overrides, where: str) -> Config:
     """The config that `values` describe, after the overrides. `where` names their source in errors."""
     for key, value in overrides.items() if isinstance(overrides, Mapping) else map(_parse_override, overrides):
-        _assign(values, key, value)
+        _assign(values, key, copy.deepcopy(value))  # A later key may write into it.
     try:
         return Config.model_validate(values)
     except ValidationError as error:

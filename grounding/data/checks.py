@@ -18,6 +18,7 @@ from grounding_datasets.common.logs import log
 from grounding_encoders.hub import weights_digest
 from grounding_encoders.text import ENCODER_DECODER, MASKED, context_window, family_of, routers_of
 from grounding_encoders.tokenization import load_tokenizer
+from grounding_eval import readouts
 from grounding_eval.questions import Task
 from grounding_eval.scoring import scorer_for
 
@@ -33,7 +34,8 @@ def require_trackers(config: Config) -> None:
 def check_batch_sizes(config: Config, train: Split) -> None:
     """Refuse a batch that would hold the data many times over: it would fill the memory before its first step."""
     if any(len(source) < 2 for source in train.sources):
-        raise GroundingError("A source of data.train has fewer than two usable samples. Add data.")
+        left = " that data.drop_stating leaves" if config.data.drop_stating else ""
+        raise GroundingError(f"A source of data.train has fewer than two usable samples{left}. Add data.")
     sizes = {"train.batch_size": config.train.batch_size}
     sizes |= {"data.text.passages": config.data.text.passages} if config.data.text else {}
     sizes |= {"say.batch_size": config.say.batch_size} if config.say else {}
@@ -67,6 +69,7 @@ def check_text_towers(config: Config, tokenizer: Any, tasks: list[Task]) -> dict
         raise UsageError("The say stage and the imagination readout need a causal text tower. Leave them out.")
     targets_for(tower, tokenizer)
     scorer_for(tower, tokenizer).require_possible(tasks)
+    readouts.require_possible(tasks, tower)
     _require_room(config, tower, "text tower")
     _check_balance(config, tower)
     digests = {"text tower": weights_digest(tower) if config.model.text.name else None}

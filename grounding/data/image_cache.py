@@ -18,6 +18,7 @@ from grounding_datasets.common.process import keep_freed_memory
 from grounding_datasets.common.progress import bar, chunks
 from grounding_datasets.images import Encoded, central_square
 from grounding_datasets.shards import Shard
+from grounding_encoders.hardware import tune_for_inference
 from grounding_encoders.vision import VisionTower
 
 PREPROCESSING_VERSION = 1
@@ -88,12 +89,13 @@ def fill_features(shards: Sequence[Shard], tower: VisionTower, identity: object,
 
     @torch.inference_mode()
     def encode(pixels: torch.Tensor) -> torch.Tensor:
-        tokens = tower.to(device).eval()(pixels.to(device)).half().cpu()
+        tokens = tower(pixels.to(device)).half().cpu()
         if not tokens.isfinite().all():
             raise GroundingError("The vision tower's features do not fit 16-bit floats. Set its mode to finetune.")
         return tokens
 
     keep_freed_memory()
+    tune_for_inference(tower.to(device).eval())
     size = tower.image_size
     store = ImageCache(size, digest(PREPROCESSING_VERSION, size, identity))
     batch_size = 256 if device.type == "cuda" else math.ceil(2e5 / size**2)

@@ -77,6 +77,10 @@ def study_tasks(config: Config) -> list[Task]:
         raise UsageError(
             f"{primary} is not a probe, so it has no {config.verdict.subset} items. Set verdict.subset=all."
         )
+    first, is_choice = task.questions[0], task.kind in ("choice", "pairs")
+    has = {"acc_norm": is_choice, "acc_prior": bool(first.neutral), "acc_paired": is_choice and bool(first.partner)}
+    if not has.get(config.verdict.metric, True):
+        raise UsageError(f"{primary} has no {config.verdict.metric}. Set verdict.metric=acc.")
     return tasks
 
 
@@ -189,9 +193,11 @@ class _TrainingText:
 
     def __init__(self, config: Config, train: Split, audit: LeakAudit) -> None:
         self.train, self.dropped = train, 0
-        self.unwanted = audit.states_an_answer if config.data.drop_stating else None
+        gives_away = audit.states_an_answer if config.rules == 1 else audit.gives_an_item_away
+        self.unwanted = gives_away if config.data.drop_stating else None
         self.path = Path(expand_variables(config.plain_text.path)) if config.plain_text.path else None
-        rule = digest([task.digest for task in audit.tasks]) if self.unwanted else ""
+        tasks = [task.digest for task in audit.tasks]
+        rule = "" if not self.unwanted else digest(tasks) if config.rules == 1 else digest(tasks, config.rules)
         if self.path and not self.path.is_file():
             raise GroundingError(f"The corpus {self.path} does not exist. Check data.text.path.")
         self.corpus_key = digest(file_sha256(self.path), rule) if self.path else None

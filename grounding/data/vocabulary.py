@@ -9,10 +9,9 @@ from typing import Any
 from grounding.config.sections.training import Say
 from grounding_datasets.common.errors import GroundingError, UsageError
 from grounding_datasets.common.progress import bar, chunks
-from grounding_datasets.nouns import mentions, plural
+from grounding_datasets.nouns import mentions, plural, words_of
 from grounding_datasets.shards import Shards
 from grounding_encoders.tokenization import encode_plain
-from grounding_eval.leaks import words_of
 from grounding_eval.questions import Task
 
 PIXEL_TEACHER_SIZE = 40

@@ -38,7 +38,8 @@ def objective_class(name: str) -> type[Objective]:
 
 def attach_objectives(names: Iterable[str], setup: Setup) -> dict[str, Objective]:
     """Build the named objectives into the model. A user's is left out of an arm that lacks its input."""
-    config, model, objectives = setup.config, setup.model, {}
+    config, model = setup.config, setup.model
+    objectives: dict[str, Objective] = {}
     for name in dict.fromkeys(names):
         kind = objective_class(name)
         if name in OBJECTIVES or kind.needs in config.inputs_of(config.arm):

@@ -9,12 +9,11 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-from inflection import pluralize
 
 from grounding.analysis.study import finished_runs
 from grounding.analysis.verdicts import Evidence
 from grounding.config.schema import Config
-from grounding.data.sources import planted_world
+from grounding.data.preparation import study_tasks
 from grounding.inference.evaluation import OpenModel
 from grounding.reporting.figures import draw_ablation
 from grounding.reporting.text_formats import csv_text
@@ -22,6 +21,7 @@ from grounding.run_folder import POINTS, read_run_config
 from grounding_datasets.common.errors import GroundingError, UsageError, suggestion
 from grounding_datasets.common.files import StrPath, as_strings, atomic, require_unused, write_json, write_text
 from grounding_datasets.common.progress import bar
+from grounding_datasets.nouns import plural
 from grounding_encoders import switching
 from grounding_encoders.layers import blocks_of
 from grounding_encoders.tokenization import encode_plain
@@ -29,7 +29,6 @@ from grounding_eval.grading import grade_all
 from grounding_eval.questions import Task
 from grounding_eval.scores import Scores, column_of, read_scores
 from grounding_eval.scoring.base import BaseScorer
-from grounding_eval.tasks import load_tasks
 
 ABLATION_FORMAT = 1
 PARTS = ("embeddings", "layers", "heads")
@@ -97,7 +96,7 @@ def _stored_task(config: Config, run: Scores, name: str | None) -> Task:
     name = _one_of(run.tasks, name or config.verdict.primary or next(iter(run.tasks)), "task")
     if run.values(name, "correct") is None:
         raise UsageError(f"{name} has no right answers, so it has no gain in accuracy. Choose another --task.")
-    tasks = load_tasks(config.eval.tasks, config.eval.limit, config.eval.shots, world=planted_world(config))
+    tasks = study_tasks(config)
     task = next((task for task in tasks if task.name == name), None)
     if task is None or task.digest != run.summary["tasks"][name]["digest"]:
         raise GroundingError(f"The task {name} has changed since {run.folder} was scored. Restore its file.")
@@ -123,7 +122,7 @@ def _ablations(
 
 def _object_tokens(task: Task, tokenizer: Any) -> list[int]:
     names = {name for question in task.questions for name in question.objects}
-    spellings = [f" {form}" for name in names for form in (name, pluralize(name))]
+    spellings = [f" {form}" for name in names for form in (name, plural(name))]
     return sorted({token for tokens in encode_plain(tokenizer, spellings) for token in tokens}) if names else []
 
 

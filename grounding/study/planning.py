@@ -30,7 +30,8 @@ from grounding_datasets.shards import open_shards
 from grounding_encoders.hardware import choose_device, cpu_threads, device_name, forked_generators
 from grounding_encoders.tokenization import load_tokenizer
 from grounding_eval.grading import grade
-from grounding_eval.questions import Task
+from grounding_eval.questions import Scorer, Task
+from grounding_eval.readouts import tuning
 from grounding_eval.scoring import scorer_for
 from grounding_eval.statistics import Clustering, Noise
 
@@ -137,12 +138,20 @@ def _rehearse(config: Config, prepared: Prepared, more_pairs: int) -> dict[str, 
         step_seconds = float(np.mean([step(number) for number in range(1 + _REHEARSED_STEPS)][1:]))
         seconds += step_seconds * (config.train.steps + more_pairs / config.train.batch_size)
     scorer = scorer_for(building.text_tower(config.model, tokenizer, 0).to(model.text.device), tokenizer)
-    for task in prepared.tasks:
-        # Neighbors, because they share the most and the whole task will too.
-        middle, count = len(task.questions) // 2, 1 if task.kind == "perplexity" else 40
-        few = replace(task, questions=task.questions[middle : middle + count])
-        seconds += _seconds(lambda few=few: grade(few, scorer)) * len(task.questions) / len(few.questions)  # type: ignore[misc]
+    seconds += sum(_scoring_seconds(task, scorer) for task in prepared.tasks)
     return {"seconds_each": seconds, "bytes_each": sum(tensor.nbytes for tensor in weights_of(model).values())}
+
+
+def _scoring_seconds(task: Task, scorer: Scorer) -> float:
+    """From a few neighboring questions, because they share the most, as the whole task will."""
+    middle, count = len(task.questions) // 2, 1 if task.kind == "perplexity" else 40
+    few = Task(task.name, task.questions[middle : middle + count], task.kind)
+    work = len(task.questions)
+    if task.readout == "probe":  # It reads each object once.
+        work = len({name for question in task.questions + task.train for name in question.objects})
+    elif task.readout:  # Learning from a question costs about as much as answering three.
+        work += 3 * task.folds * tuning.STEPS * tuning.BATCH_SIZE
+    return _seconds(lambda: grade(few, scorer)) * work / len(few.questions)
 
 
 def _image_costs(config: Config, prepared: Prepared, count: int, device: torch.device) -> tuple[float, float]:

@@ -100,7 +100,7 @@ def nudge(model: JointModel, vocabulary: Vocabulary, labels: dict[str, Tensor], 
     moved = torch.zeros_like(table)
     moved[tokens] = vocabulary.settings.nudge * torch.from_numpy(changes).to(table)
     parameter, change = embedding_parameter(model.text), embedding_change(model.text)
-    parameter += shaped_like(parameter, moved[change.tokens] if change else moved)
+    parameter.add_(shaped_like(parameter, moved[change.tokens] if change else moved))
 
 
 class SentenceLoader:
