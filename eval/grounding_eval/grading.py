@@ -4,17 +4,23 @@ import math
 import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
+from numbers import Real
 from statistics import fmean
 from typing import Any, cast
 
 import numpy as np
 
 from grounding_datasets.common.files import digest
+from grounding_eval.bootstrap import bootstrap_intervals
 from grounding_eval.questions import LanguageModel, Question, Score, Scorer, Task, subsets_of
 from grounding_eval.readouts import Readouts, require_possible
+from grounding_eval.scores import column_of
+from grounding_eval.tasks.harness import ACCURACIES
 
 Row = dict[str, Any]
 TIE = 1e-9  # Scores this close are equal.
+HARNESS_DRAWS = 200  # Fewer than usual, because each BLEU reads all the texts again.
 
 
 def grade_all(tasks: Iterable[Task], scorer: Scorer, seed: int = 0) -> Iterator[tuple[Task, list[Row], dict[str, Any]]]:
@@ -32,17 +38,68 @@ def grade(task: Task, scorer: Scorer, seed: int = 0) -> tuple[list[Row], dict[st
 
 
 def _grade(task: Task, scorer: Scorer, readouts: Readouts) -> tuple[list[Row], dict[str, Any]]:
-    if task.kind == "similarity":
+    if task.harness:
+        rows, summary = _grade_harness(task, scorer)
+    elif task.kind == "similarity":
         rows = [_identity(task, question) for question in task.questions]
         summary = _grade_similarity(task, cast(LanguageModel, scorer), rows)
     else:
         rows = _answer_rows(task, scorer, readouts)
         summary = _summarize_text(task, rows) if task.kind == "perplexity" else _summarize_answers(task, rows)
-        summary["truncated"] = len({row["item"] for row in rows if row["truncated"]})
+        summary["truncated"] = _truncated(rows)
     sizes = {"items": len(task.items)} | ({"whole_items": task.whole_items} if task.whole_items else {})
     if task.readout:
         summary |= {"readout": task.readout, "folds": task.folds, "train_questions": len(task.train)}
     return rows, {**sizes, "shots": task.shots, **summary, "digest": task.digest}
+
+
+def _truncated(rows: list[Row]) -> int:
+    return len({row["item"] for row in rows if row.get("truncated")})
+
+
+def _with_intervals(rows: list[Row], measures: dict[str, Callable[[list[Row]], float]]) -> dict[str, Any]:
+    """The figures that are no share of right answers, and their intervals."""
+    intervals = bootstrap_intervals(rows, [row["cluster"] for row in rows], measures)
+    return {name: measure(rows) for name, measure in measures.items()} | {"intervals": intervals}
+
+
+def _grade_harness(task: Task, scorer: Scorer) -> tuple[list[Row], dict[str, Any]]:
+    """The summary has the harness's figures under its names. Those that are means of right answers go into the rows."""
+    from grounding_eval.harness_grading import answer  # It needs torch.
+
+    assert task.harness
+    answers, figure = answer(task, scorer)
+    figures = {name: figure(answers, name) for name in dict.fromkeys(name for each in answers for name in each.marks)}
+    figures = {name: value for name, value in figures.items() if math.isfinite(value)}
+    shares = [name for name, value in figures.items() if _is_mean_share([a.marks.get(name) for a in answers], value)]
+    sources = {name: name for name in shares if re.fullmatch(r"acc_\w+", name)}
+    if deciding := next((name for name in ACCURACIES if name in shares), None):
+        sources["acc"] = deciding
+    has_logprob = task.harness.labeled or (task.kind != "choice" and all(len(each.scores) == 1 for each in answers))
+    rows = []
+    for question, found in zip(task.questions, answers, strict=True):
+        row = _identity(task, question)
+        if found.scores:
+            row |= {"logprobs": [s.logprob for s in found.scores], "truncated": any(s.truncated for s in found.scores)}
+        if has_logprob:
+            row["logprob"] = _GRADERS[task.kind](question, found.scores[: len(question.choices)], [])["logprob"]
+        if found.texts:
+            row["generated"] = found.texts
+        marks = {column_of(name): _as_correct(float(found.marks[source])) for name, source in sources.items()}
+        rows.append(row | marks)
+    others = {name: partial(figure, metric=name) for name in figures if name not in sources.values()}
+    summary: dict[str, Any] = figures | {name: figures[source] for name, source in sources.items()}
+    summary |= {"measures": [name for name in figures if name not in sources], "truncated": _truncated(rows)}
+    summary["intervals"] = bootstrap_intervals(answers, task.items, others, HARNESS_DRAWS)
+    if task.harness.labeled:
+        guessing = baselines(task.questions, paired=False)
+        summary |= {"baselines": {"all": guessing}, **guessing}
+    return rows, summary
+
+
+def _is_mean_share(marks: list[Any], figure: float) -> bool:
+    are_shares = all(isinstance(mark, Real | np.bool_) and 0 <= float(mark) <= 1 for mark in marks)
+    return are_shares and math.isclose(fmean(marks), figure)
 
 
 def answer_rows(task: Task, scorer: Scorer, seed: int = 0) -> list[Row]:
@@ -191,15 +248,16 @@ def _compare_orders(rows: list[Row]) -> None:
 
 def _summarize_answers(task: Task, rows: list[Row]) -> dict[str, Any]:
     def accuracy(part: list[Row], column: str = "correct") -> float:
-        return fmean(row[column] for row in part)
+        return fmean([row[column] for row in part])
 
     columns = {f"acc{variant}": f"correct{variant}" for variant in ("", "_norm", "_prior", "_single", "_paired")}
-    columns["spearman"] = "spearman"
     summary: dict[str, Any] = {
         name: accuracy(rows, column) for name, column in columns.items() if all(column in row for row in rows)
     }
+    if all("spearman" in row for row in rows):
+        summary |= _with_intervals(rows, {"spearman": lambda part: accuracy(part, "spearman")})
     if task.kind == "greedy":
-        summary["perplexity"] = math.exp(-accuracy(rows, "logprob"))
+        summary |= _with_intervals(rows, {"perplexity": lambda part: math.exp(-accuracy(part, "logprob"))})
     else:
         subsets = _grouped(task.questions, lambda question: subsets_of(question.subset, question.pictured))
         summary["baselines"] = {name: baselines(part, paired=task.kind == "pairs") for name, part in subsets.items()}
@@ -231,11 +289,14 @@ def baselines(questions: list[Question], paired: bool) -> dict[str, float]:
 
 
 def _summarize_text(task: Task, rows: list[Row]) -> dict[str, Any]:
-    nats = -sum(row["logprobs"][0] for row in rows)
-    return {
-        "word_perplexity": math.exp(min(nats / sum(row["words"] for row in rows), 700)),
-        "bits_per_byte": nats / sum(row["bytes"] for row in rows) / math.log(2),
+    def nats_per(unit: str, part: list[Row]) -> float:
+        return -sum(row["logprobs"][0] for row in part) / sum(row[unit] for row in part)
+
+    measures = {
+        "word_perplexity": lambda part: math.exp(min(nats_per("words", part), 700)),
+        "bits_per_byte": lambda part: nats_per("bytes", part) / math.log(2),
     }
+    return _with_intervals(rows, measures)
 
 
 def _grade_similarity(task: Task, scorer: LanguageModel, rows: list[Row]) -> dict[str, Any]:
@@ -248,7 +309,7 @@ def _grade_similarity(task: Task, scorer: LanguageModel, rows: list[Row]) -> dic
         return spearman([row["similarity"] for row in part], [row["rating"] for row in part])
 
     groups = {name: correlation(part) for name, part in _grouped(rows, _parts).items()}
-    return {"spearman": correlation(rows), "groups": groups}
+    return _with_intervals(rows, {"spearman": correlation}) | {"groups": groups}
 
 
 def spearman(first: Any, second: Any) -> float:

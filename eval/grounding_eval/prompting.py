@@ -25,7 +25,7 @@ def with_examples(task: Task, pool: Task, shots: int, seed: int, random_labels: 
         _require_choices(task)
         if not shots:
             raise UsageError(f"{task.name} gives worked examples wrong labels, so it needs at least one shot.")
-    if not shots or task.readout or task.kind in ("perplexity", "similarity"):
+    if not shots or task.readout or task.harness or task.kind in ("perplexity", "similarity"):
         return task
     by_prompt = defaultdict(list)
     for question in pool.questions:

@@ -3,23 +3,26 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, Literal, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
 
 import numpy as np
 
 from grounding_datasets.common.files import digest
 
+if TYPE_CHECKING:
+    from grounding_eval.tasks.harness import HarnessTask
+
 Request = tuple[str, str]  # context, continuation
 BLANK, SEPARATOR = "[MASK]", "[SEP]"  # A context may mark where its choice goes, and then where BERT's segments meet.
 
 
-def split_request(request: Request, separator: str | None = None) -> tuple[str, str, str]:
+def split_request(request: Request, separator: str | None = None, blanks: bool = True) -> tuple[str, str, str]:
     """The text before the choice, the choice, and the text after it.
 
     Spaces at the end of the first belong to the next word, so "A: " + "x" equals "A:" + " x".
     """
     (before, choice), after = request, ""
-    if BLANK in before:
+    if blanks and BLANK in before:
         before, _, after = before.replace(f" {SEPARATOR}", f" {separator}" if separator else "").rpartition(BLANK)
         choice = choice.lstrip()
     return before.rstrip(), before[len(before.rstrip()) :] + choice, after
@@ -65,10 +68,11 @@ class Question:
     objects: tuple[str, ...] = ()  # what a probe is about, for the leak audit
     values: tuple[float, ...] = ()  # in a comparison, the objects' ratings; the greater comes first
     answer_words: tuple[str, ...] = ()  # a text that holds the objects and one of these states the answer
+    harness_digest: str = ""  # of what lm-evaluation-harness really asks, and how it marks the answer
 
     @cached_property
     def digest(self) -> str:
-        return digest(self.requests, self.choices, self.label)[:10]
+        return (self.harness_digest or digest(self.requests, self.choices, self.label))[:10]
 
 
 def subsets_of(subset: str | None, pictured: bool | None) -> list[str]:
@@ -84,7 +88,8 @@ def continuations(context: str, choices: Sequence[str]) -> tuple[Request, ...]:
 
 # choice: the likeliest choice is the answer. pairs: the same, and both items of a cluster must be right.
 # greedy: the one choice must be the model's own continuation. perplexity and similarity have no right answer.
-Kind = Literal["choice", "pairs", "greedy", "perplexity", "similarity"]
+# generation: the model writes, and only the whole task has a score, such as BLEU.
+Kind = Literal["choice", "pairs", "greedy", "perplexity", "similarity", "generation"]
 
 
 @dataclass(frozen=True)
@@ -97,6 +102,7 @@ class Task:
     whole_items: int | None = None  # the size of the whole task, if this is a part of it
     readout: str | None = None  # probe or tuned; None asks the model as it is
     folds: int = 1  # more than one where `train` and the questions come from the same objects
+    harness: "HarnessTask | None" = None  # lm-evaluation-harness words the requests and marks the answers
 
     @property
     def items(self) -> list[str]:

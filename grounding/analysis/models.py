@@ -12,7 +12,7 @@ from grounding_datasets.common.errors import GroundingError, UsageError
 from grounding_eval.scores import Scores, read_scores, require_same_questions
 from grounding_eval.statistics import paired_estimate, share_interval
 
-_WITHOUT_ITEMS = ("spearman",)  # measures of a whole task
+_WITHOUT_ITEMS = ("spearman",)  # measures of a whole task; one of lm-evaluation-harness lists its own
 
 
 class ModelScore(TypedDict):
@@ -74,6 +74,7 @@ def _models_in(folder: Path) -> Iterator[tuple[str, list[Scores]]]:
 def _score(model: str, runs: list[Scores], task: str, metric: str) -> Iterator[ModelScore]:
     """The score on the whole task, if there is one."""
     low = high = chance = None
+    summary = runs[0].task_summary(task)
     if part := next(split_into_parts({model: runs}, metric), None):
         values, metric, chance = part.values[model], part.metric, part.baselines.get("chance")
         mean = float(values.mean())
@@ -81,9 +82,11 @@ def _score(model: str, runs: list[Scores], task: str, metric: str) -> Iterator[M
             low, high = share_interval(values, part.clustering)
         elif half := paired_estimate(values, part.clustering, bounded=False).half_width:
             low, high = mean - half, mean + half
-    elif measures := [name for name in _WITHOUT_ITEMS if name in runs[0].task_summary(task)]:
+    elif measures := [name for name in summary.get("measures", _WITHOUT_ITEMS) if name in summary]:
         metric = measures[0]
         mean = sum(run.task_summary(task)[metric] for run in runs) / len(runs)
+        if len(runs) == 1:  # A run's interval leaves out how seeds differ.
+            low, high = summary.get("intervals", {}).get(metric, (None, None))
     else:
         return
     items = len(runs[0].tasks[task]["item"].unique())

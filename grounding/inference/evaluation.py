@@ -35,8 +35,9 @@ def score_tasks(
             for name in measures
             if (found := score_interval(rows, column_of(name), bool(task.readout)))
         }
+        summary["intervals"] = intervals | summary.get("intervals", {})
         if "acc" in intervals:
-            summary |= {"low": intervals["acc"][0], "high": intervals["acc"][1], "intervals": intervals}
+            summary |= {"low": intervals["acc"][0], "high": intervals["acc"][1]}
         if task.readout == "tuned":
             summary["tuning_seed"] = seed
         yield task, rows, summary | model.read_out(task, readouts)

@@ -83,7 +83,8 @@ def _measures(scores: dict[str, list[Scores]], deciding: dict[str, str]) -> Iter
 
     def flat(summary: dict[str, Any]) -> dict[str, float]:
         groups = {f"{name} items": value for name, value in summary.get("groups", {}).items()}
-        shown = {name: summary[name] for name in _OTHER_MEASURES if name in summary} | groups
+        names = [*_OTHER_MEASURES, *summary.get("measures", [])]  # A task of lm-evaluation-harness lists its own.
+        shown = {name: summary[name] for name in names if name in summary} | groups
         return {name: value for name, value in shown.items() if name not in ("stated items", "unstated items")}
 
     for task in next(iter(scores.values()))[0].tasks:

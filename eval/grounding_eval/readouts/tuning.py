@@ -1,6 +1,5 @@
 """Tunes LoRA adapters to choose the right answer, on a copy of the model that shares its frozen weights."""
 
-import copy
 import math
 import random
 from collections.abc import Iterator
@@ -15,11 +14,12 @@ from grounding_datasets.common.errors import GroundingError, UsageError
 from grounding_datasets.common.files import digest
 from grounding_datasets.common.progress import bar, chunks
 from grounding_datasets.sampling import stream_seed
-from grounding_encoders.hardware import remove_fused_kernels, tune_for_inference, without_fused_kernels
+from grounding_encoders.hardware import remove_fused_kernels, tune_for_inference
+from grounding_encoders.tuning import add_adapters, frozen_twin
 from grounding_eval.questions import Question
 from grounding_eval.readouts.choices import ChoiceReader
 
-RANK, ALPHA, LEARNING_RATE = 8, 16, 7e-4
+RANK, LEARNING_RATE = 8, 7e-4
 STEPS, BATCH_SIZE, WARMUP_STEPS = 140, 32, 10
 NEIGHBORS = 4  # Questions that begin alike stay together in runs of this many, so that their beginning is read once.
 # A training split with longer answers gets one pass, at a rate that is usual for LoRA.
@@ -60,7 +60,8 @@ def tune(scorer: Any, train: list[Question], seed: int) -> Any:
     """A copy of the scorer's model, with adapters that have learned from `train`."""
     with torch.inference_mode(False), torch.enable_grad(), torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(stream_seed(seed, "adapters"))
-        lm = _with_adapters(scorer.lm)
+        lm = frozen_twin(scorer.lm).eval()
+        add_adapters(lm, RANK)
         reader = ChoiceReader(lm, scorer)
         steps, rate = _schedule(train)
         parameters = [parameter for parameter in lm.parameters() if parameter.requires_grad]
@@ -101,18 +102,3 @@ def _opening(question: Question) -> str:
     context = question.requests[0][0]
     ends = [context.find(f" {name}") + len(name) + 2 for name in question.objects]
     return context[: min(ends)] if len(ends) == 2 else ""
-
-
-def _with_adapters(lm: Any) -> Any:
-    from peft import LoraConfig, inject_adapter_in_model
-    from transformers.pytorch_utils import Conv1D
-
-    frozen = {id(weight): nn.Parameter(weight.detach(), requires_grad=False) for weight in lm.parameters()}
-    with without_fused_kernels(lm):
-        twin = copy.deepcopy(lm, frozen)
-    transposed = any(isinstance(module, Conv1D) for module in twin.modules())
-    config = LoraConfig(r=RANK, lora_alpha=ALPHA, target_modules="all-linear", fan_in_fan_out=transposed)
-    try:
-        return inject_adapter_in_model(config, twin, "readout").eval()
-    except ValueError as error:
-        raise UsageError(f"PEFT cannot add adapters to {type(lm).__name__} ({error!s:.200}). Use :probe.") from error

@@ -13,7 +13,7 @@ from torch import Tensor
 from grounding_datasets.common.errors import GroundingError, UsageError
 from grounding_datasets.common.progress import chunks
 from grounding_encoders.hub import quiet
-from grounding_encoders.text import CAUSAL, context_window, family_of
+from grounding_encoders.text import CAUSAL, MASKED, context_window, family_of
 from grounding_encoders.tokenization import encode_plain
 from grounding_eval.questions import BLANK, Request, Score, Task, split_request
 from grounding_eval.scoring.prefix_tree import Tokens
@@ -71,6 +71,8 @@ class BaseScorer(ABC):
         for task in tasks:
             if task.kind == "perplexity" and family != CAUSAL:
                 raise UsageError(f"{task.name} measures perplexity, which {family} models lack. Leave it out.")
+            if task.harness and task.harness.generates and family == MASKED:
+                raise UsageError(f"{task.name} needs a model that writes text, and a masked one cannot. Leave it out.")
 
     def expect(self, tasks: Sequence[Task]) -> None:
         """Hear of the tasks before their requests arrive, and refuse any that this model cannot do."""
@@ -83,9 +85,13 @@ class BaseScorer(ABC):
         return torch.stack([embeddings[tokens].mean(0) for tokens in spellings]).cpu().numpy()
 
     @torch.inference_mode()
-    def score(self, requests: Sequence[Request]) -> list[Score]:
-        separator, blanks = self.separator, {"<mask>", self.tokenizer.mask_token or BLANK} - {BLANK}
-        asked = [split_request((_with_our_blank(context, blanks), choice), separator) for context, choice in requests]
+    def score(self, requests: Sequence[Request], blanks: bool = True) -> list[Score]:
+        """Score each request. Without `blanks`, a [MASK] in a context is text like any other."""
+        if blanks:
+            spellings = {"<mask>", self.tokenizer.mask_token or BLANK} - {BLANK}
+            requests = [(_with_our_blank(context, spellings), choice) for context, choice in requests]
+        separator = self.separator
+        asked = [split_request(request, separator, blanks) for request in requests]
         distinct = list(dict.fromkeys(asked))
         with quiet():
             scores = dict(zip(distinct, self._score(distinct), strict=True))

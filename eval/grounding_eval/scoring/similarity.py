@@ -37,7 +37,7 @@ class SimilarityScorer(BaseScorer):
 
     def require_possible(self, tasks: Iterable[Task]) -> None:
         for task in tasks:
-            if task.kind in ("perplexity", "greedy") or task.readout == "tuned":
+            if task.kind in ("perplexity", "greedy", "generation") or task.readout == "tuned":
                 raise UsageError(
                     f"{task.name} needs a model that predicts words, and this one embeds texts. Leave it out."
                 )

@@ -3,7 +3,7 @@
 import importlib
 import re
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
@@ -21,6 +21,7 @@ from grounding_eval.tasks import ratings
 from grounding_eval.tasks.custom import read_task_file
 from grounding_eval.tasks.downloads import find_file
 from grounding_eval.tasks.file_columns import split_options
+from grounding_eval.tasks.harness import is_harness_task, load_harness_tasks
 from grounding_eval.tasks.planted import world_task
 
 _ENDINGS = re.compile(r"(:(answers_only|random_labels|dev|test|probe|tuned|(first)?[0-9]+))*$")
@@ -59,9 +60,9 @@ def load_tasks(
     world: World | None = None,
     limit_takes_first: bool = False,
 ) -> list[Task]:
-    """Load tasks by name: a task, a group, a file or probes joined by `+`, then any endings, such as `:test:500`.
+    """Load tasks by name: a task, a group, a file, `lm_eval/NAME` or probes joined by `+`, then endings such as `:500`.
 
-    `limit` draws items as `:500` does. With `limit_takes_first` it acts as `:first500`, as in the studies of 0.1.
+    `limit` draws items as `:500` does. With `limit_takes_first` it acts as `:first500`, as in studies stored by 0.2.0.
     """
     if (limit is not None and limit < 1) or shots < 0:
         raise UsageError("The limit must be at least 1, and the number of shots at least 0.")
@@ -70,7 +71,7 @@ def load_tasks(
         endings = _ENDINGS.search(name)[0]  # type: ignore[index]
         base = name.removesuffix(endings)
         wanted |= {(member, endings): None for member in groups().get(base, [base])}
-    loaded = [_Loaded.of(name, endings, world or World()) for name, endings in wanted]
+    loaded = [each for name, endings in wanted for each in _Loaded.of(name, endings, world or World(), shots, seed)]
     _attach_readouts(loaded)
     tasks: dict[str, Task] = {}
     for each in loaded:
@@ -100,17 +101,23 @@ class _Loaded:
     task: Task  # before any limit
 
     @classmethod
-    def of(cls, name: str, endings: str, world: World) -> "_Loaded":
+    def of(cls, name: str, endings: str, world: World, shots: int, seed: int) -> Iterator["_Loaded"]:
         variants = endings.split(":")
         for clash in _CLASHES:
             if set(clash) <= set(variants):
                 raise UsageError(f"{name}{endings} is not possible. Leave out :{clash[0]} or :{clash[1]}.")
         readout = next((variant for variant in variants if variant in FOLDS), None)
         half = next((variant for variant in variants if variant in selecting.HALVES), None)
-        whole = _load(name, world, readout)
-        whole = replace(whole, name=whole.name + endings)
-        whole = prompting.answers_only(whole) if "answers_only" in variants else whole
-        return cls(name, variants, readout, half, whole, selecting.half(whole, half) if half else whole)
+        if not is_harness_task(name):
+            wholes = [_load(name, world, readout)]
+        elif ours_alone := [variant for variant in variants if variant in (*FOLDS, "answers_only", "random_labels")]:
+            raise UsageError(f"{name} is asked as lm-evaluation-harness asks it. Leave out :{ours_alone[0]}.")
+        else:
+            wholes = [_named_apart(task, name) for task in load_harness_tasks(name, shots, seed)]
+        for whole in wholes:
+            whole = replace(whole, name=whole.name + endings)
+            whole = prompting.answers_only(whole) if "answers_only" in variants else whole
+            yield cls(name, variants, readout, half, whole, selecting.half(whole, half) if half else whole)
 
 
 def _attach_readouts(loaded: list[_Loaded]) -> None:
@@ -152,8 +159,12 @@ def _load(name: str, world: World, readout: str | None) -> Task:
             raise GroundingError(f"{path} has too few objects with different ratings to make pairs. Add some.")
     else:
         task = read_task_file(file)
-    # A user's piqa.csv must not pass for PIQA.
-    return replace(task, name=path.name) if task.name in catalog()["tasks"] else task
+    return _named_apart(task, file)
+
+
+def _named_apart(task: Task, file: str) -> Task:
+    """A user's piqa.csv must not pass for PIQA."""
+    return replace(task, name=split_options(file)[0].name) if task.name in catalog()["tasks"] else task
 
 
 def _single_scales() -> list[str]:
