@@ -46,6 +46,23 @@ def _documents(task: str, definition: str) -> list[dict]:
     return lines(files[task])
 
 
+def write_task_files(task: str, limit: int | None, folder: Path) -> list[str]:
+    """YAML files with the harness's own definitions, redirected to the first `limit` local items."""
+    import lm_eval.tasks
+
+    names = []
+    for definition in SHARED_TASKS[task]:
+        names.append(name := Path(definition).stem)
+        documents = _documents(task, definition)[: limit and limit // len(SHARED_TASKS[task])]
+        (folder / f"{name}.jsonl").write_text("".join(json.dumps(document) + "\n" for document in documents))
+        local = {"data_files": {"test": str(folder / f"{name}.jsonl")}, "cache_dir": str(folder)}
+        config = {"include": str(Path(lm_eval.tasks.__file__).parent / definition), "task": name, "tag": []}
+        config |= {"dataset_path": "json", "dataset_name": None, "dataset_kwargs": local}
+        config |= {"test_split": "test", "training_split": None, "validation_split": None}
+        (folder / f"{name}.yaml").write_text(json.dumps(config))
+    return [str(folder / f"{name}.yaml") for name in names]
+
+
 class Harness:
     def __init__(self, model: str, device: str = "cpu") -> None:
         from lm_eval.models.huggingface import HFLM
@@ -60,18 +77,8 @@ class Harness:
         """The harness's task objects for the first `limit` items."""
         import lm_eval.tasks
 
-        folder = Path(tempfile.mkdtemp(dir=self.folder.name))
-        names = []
-        for definition in SHARED_TASKS[task]:
-            names.append(name := Path(definition).stem)
-            documents = _documents(task, definition)[: limit and limit // len(SHARED_TASKS[task])]
-            (folder / f"{name}.jsonl").write_text("".join(json.dumps(document) + "\n" for document in documents))
-            local = {"data_files": {"test": str(folder / f"{name}.jsonl")}, "cache_dir": str(folder)}
-            config = {"include": str(Path(lm_eval.tasks.__file__).parent / definition), "task": name, "tag": []}
-            config |= {"dataset_path": "json", "dataset_name": None, "dataset_kwargs": local}
-            config |= {"test_split": "test", "training_split": None, "validation_split": None}
-            (folder / f"{name}.yaml").write_text(json.dumps(config))
-        return lm_eval.tasks.TaskManager(include_path=str(folder), include_defaults=False).load(names)
+        files = write_task_files(task, limit, Path(tempfile.mkdtemp(dir=self.folder.name)))
+        return lm_eval.tasks.TaskManager(include_defaults=False).load(files)
 
     def score(self, task: str, loaded: dict, batch_size: int) -> dict:
         """The harness's metrics, and its log-probabilities by our item names and in our order of choices."""

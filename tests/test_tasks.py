@@ -7,6 +7,7 @@ from scipy.stats import spearmanr
 
 import grounding
 from grounding import GroundingError
+from grounding.data.sources import planted_world
 from grounding_eval.grading import grade
 from grounding_eval.questions import Question, Score, Task, continuations
 from grounding_eval.tasks import catalog, load_tasks
@@ -147,9 +148,7 @@ def test_an_exported_run_scores_the_same_in_the_harness(study, tmp_path):
 
     grounding.export(study / "runs/grounded/0", tmp_path / "lm")
     assert str(study) not in (tmp_path / "lm/README.md").read_text()
-    (task,) = load_tasks(
-        ["world_color"], world=grounding.sources.planted_world(grounding.load_config(study / "config.yaml"))
-    )
+    (task,) = load_tasks(["world_color"], world=planted_world(grounding.load_config(study / "config.yaml")))
     asked = [Instance("loglikelihood", {}, request, 0) for question in task.questions for request in question.requests]
     theirs = [logprob for logprob, _ in Harness(str(tmp_path / "lm")).lm.loglikelihood(asked)]
     rows = [row for row in read_rows(study / "runs/grounded/0/scores.jsonl") if row["task"] == "world_color"]
