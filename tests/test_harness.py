@@ -209,7 +209,8 @@ def test_a_study_judges_a_task_of_the_harness_and_opens_without_it(tmp_path):
     files = [task_file(tmp_path, kind) for kind in ("choice", "translation")]
     mark, study = with_function(files[0]), tmp_path / "study"
     settings = {"seeds": [0, 1], "train.steps": 2, "eval.tasks": files, "eval.limit": 8, "verdict.metric": "acc_norm"}
-    grounding.run_study(out=study, overrides=SMALL_WORLD | settings | {"verdict.primary": "choice"})
+    settings |= {"verdict.primary": "choice", "verdict.subset": "all"}
+    grounding.run_study(out=study, overrides=SMALL_WORLD | settings)
     mark.unlink()
     opening = (
         f"import grounding, sys; study = {str(study)!r}; grounding.report(study); "

@@ -223,3 +223,14 @@ def test_coda_correlates_with_the_human_distribution_as_scipy_does(shared_data):
     ]
     assert summary["spearman"] == pytest.approx(np.mean(expected))
     assert all(sum(question.ratings) == pytest.approx(1) for question in task.questions)
+
+
+def test_piqa_is_tuned_on_its_training_split(shared_data, lm, tmp_path, monkeypatch):
+    from grounding_eval.readouts import tuning
+
+    monkeypatch.setattr(tuning, "_schedule", lambda train: (3, 0.05))
+    result = grounding.evaluate(lm, ["piqa:8", "piqa:tuned:8"], out=tmp_path)["tasks"]["piqa:tuned:8"]
+    assert (result["items"], result["folds"]) == (8, 1) and 4000 < result["train_questions"] <= 4028
+    rows = read_rows(tmp_path / "scores.jsonl")
+    for plain, tuned in zip(rows[:8], rows[8:], strict=True):
+        assert plain["item"] == tuned["item"] and tuned["logprobs"] != pytest.approx(plain["logprobs"], abs=1e-2)
