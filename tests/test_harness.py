@@ -192,7 +192,7 @@ def test_a_task_that_would_run_code_is_refused_before_its_functions_load(tmp_pat
     assert not mark.exists()
 
 
-def test_faults_are_named(tmp_path, monkeypatch):
+def test_faults_are_named(model, tmp_path, monkeypatch):
     file = task_file(tmp_path, "choice", doc_to_text="{{absent}}")
     with pytest.raises(GroundingError, match=r"choice\.yaml.*absent"):
         load_tasks([file])
@@ -200,6 +200,9 @@ def test_faults_are_named(tmp_path, monkeypatch):
         load_tasks([f"{file}:tuned"])
     with pytest.raises(UsageError, match="masked one cannot"):
         grounding.evaluate(tiny_model(tmp_path / "bert", "bert"), task_file(tmp_path, "open"), out=tmp_path / "out")
+    lengthy = task_file(tmp_path, "open", generation_kwargs={"until": ["."], "max_gen_toks": 512})
+    with pytest.raises(UsageError, match="Lower the task's max_gen_toks"):
+        grounding.evaluate(model, lengthy, out=tmp_path / "out")
     monkeypatch.setattr(harness, "find_spec", lambda name: None)
     with pytest.raises(UsageError, match="pip install"):
         load_tasks([file])

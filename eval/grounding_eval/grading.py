@@ -69,7 +69,7 @@ def _grade_harness(task: Task, scorer: Scorer) -> tuple[list[Row], dict[str, Any
 
     assert task.harness
     answers, figure = answer(task, scorer)
-    figures = {name: figure(answers, name) for name in dict.fromkeys(name for each in answers for name in each.marks)}
+    figures = {name: figure(name, answers) for name in dict.fromkeys(name for each in answers for name in each.marks)}
     figures = {name: value for name, value in figures.items() if math.isfinite(value)}
     shares = [name for name, value in figures.items() if _is_mean_share([a.marks.get(name) for a in answers], value)]
     sources = {name: name for name in shares if re.fullmatch(r"acc_\w+", name)}
@@ -87,7 +87,7 @@ def _grade_harness(task: Task, scorer: Scorer) -> tuple[list[Row], dict[str, Any
             row["generated"] = found.texts
         marks = {column_of(name): _as_correct(float(found.marks[source])) for name, source in sources.items()}
         rows.append(row | marks)
-    others = {name: partial(figure, metric=name) for name in figures if name not in sources.values()}
+    others = {name: partial(figure, name) for name in figures if name not in sources.values()}
     summary: dict[str, Any] = figures | {name: figures[source] for name, source in sources.items()}
     summary |= {"measures": [name for name in figures if name not in sources], "truncated": _truncated(rows)}
     summary["intervals"] = bootstrap_intervals(answers, task.items, others, HARNESS_DRAWS)

@@ -25,8 +25,8 @@ class Answer:
     marks: dict[str, Any] = field(default_factory=dict)
 
 
-def answer(task: Task, scorer: Any) -> tuple[list[Answer], Callable[[list[Answer], str], float]]:
-    """Each question's answer, and a function that gives the harness's figure for some answers and a metric."""
+def answer(task: Task, scorer: Any) -> tuple[list[Answer], Callable[[str, list[Answer]], float]]:
+    """Each question's answer, and a function that gives the harness's figure for a metric and some answers."""
     assert task.harness
     source = task.harness.source
     built = source.built.get(task.harness.member)
@@ -36,7 +36,7 @@ def answer(task: Task, scorer: Any) -> tuple[list[Answer], Callable[[list[Answer
     answers = [Answer() for _ in groups]
     asked = [(each, found) for group, found in zip(groups, answers, strict=True) for each in group]
     _score([pair for pair in asked if pair[0].request_type != "generate_until"], scorer)
-    if task.harness.generates:
+    if task.harness.new_tokens:
         _generate([pair for pair in asked if pair[0].request_type == "generate_until"], scorer, task.name, source.seed)
     with calling_harness(f"mark {task.name}", source.seed):
         built.task._instances = [each for each, _ in asked]
@@ -47,7 +47,7 @@ def answer(task: Task, scorer: Any) -> tuple[list[Answer], Callable[[list[Answer
                 found.marks |= {f"{metric},{name}" if number else metric: mark for metric, mark in marks.items()}
         aggregations = defaultdict(lambda: fmean, built.task.aggregation())
 
-    def figure(some: list[Answer], metric: str) -> float:
+    def figure(metric: str, some: list[Answer]) -> float:
         with calling_harness(f"compute {metric} for {task.name}", source.seed):
             marks = [found.marks[metric] for found in some if metric in found.marks]
             return float(aggregations[metric.partition(",")[0]](marks)) if marks else float("nan")

@@ -71,8 +71,14 @@ class BaseScorer(ABC):
         for task in tasks:
             if task.kind == "perplexity" and family != CAUSAL:
                 raise UsageError(f"{task.name} measures perplexity, which {family} models lack. Leave it out.")
-            if task.harness and task.harness.generates and family == MASKED:
+            new_tokens = task.harness.new_tokens if task.harness else 0
+            if new_tokens and family == MASKED:
                 raise UsageError(f"{task.name} needs a model that writes text, and a masked one cannot. Leave it out.")
+            if new_tokens >= self.window and family == CAUSAL:
+                raise UsageError(
+                    f"{task.name} has the model write up to {new_tokens} tokens, and its window holds {self.window}. "
+                    "Lower the task's max_gen_toks."
+                )
 
     def expect(self, tasks: Sequence[Task]) -> None:
         """Hear of the tasks before their requests arrive, and refuse any that this model cannot do."""

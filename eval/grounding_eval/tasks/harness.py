@@ -62,7 +62,7 @@ class Source:
 class HarnessTask:
     source: Source
     member: str
-    generates: bool
+    new_tokens: int  # the most that the model writes for one request; 0 if it only scores
     labeled: bool  # whether each question's `label` is its one right choice
 
 
@@ -76,14 +76,22 @@ def load_harness_tasks(name: str, shots: int, seed: int) -> list[Task]:
     source, tasks = Source(path or name.removeprefix(PREFIX), shots, seed), []
     for member, built in source.built.items():
         theirs, questions = built.task, list(built.questions.values())
-        generates = any(each.request_type == "generate_until" for group in built.instances.values() for each in group)
+        new_tokens = max(map(_new_tokens, theirs.instances))
         kind = _KINDS.get(theirs.OUTPUT_TYPE, "greedy")
-        if generates and not set(ACCURACIES) & set(theirs.aggregation()):
+        if new_tokens and not set(ACCURACIES) & set(theirs.aggregation()):
             kind = "generation"
         title = PREFIX + member if not path else path.stem if len(source.built) == 1 else f"{path.stem}/{member}"
-        harness = HarnessTask(source, member, generates, built.labeled)
+        harness = HarnessTask(source, member, new_tokens, built.labeled)
         tasks.append(Task(title, questions, kind, theirs.config.num_fewshot, harness=harness))
     return tasks
+
+
+def _new_tokens(instance: Any) -> int:
+    if instance.request_type != "generate_until":
+        return 0
+    from lm_eval.models.utils import normalize_gen_kwargs
+
+    return normalize_gen_kwargs(instance.args[1])["max_gen_toks"]
 
 
 @contextmanager
