@@ -140,6 +140,17 @@ def test_a_task_is_found_by_its_name_in_the_harness(model, tmp_path, monkeypatch
         load_tasks(["lm_eval/rtee"])
 
 
+def test_a_group_file_stands_for_its_tasks(tmp_path, monkeypatch):
+    import lm_eval.tasks
+
+    manager = lm_eval.tasks.TaskManager  # Its own tasks are not needed, and listing them takes seconds.
+    monkeypatch.setattr(lm_eval.tasks, "TaskManager", lambda **given: manager(**given | {"include_defaults": False}))
+    alone = load_tasks([task_file(tmp_path, kind) for kind in ("choice", "open")])
+    (tmp_path / "both.yaml").write_bytes("\ufeffgroup: two\r\ntask: [choice, open]\r\n".encode())
+    grouped = load_tasks([str(tmp_path / "both.yaml")])
+    assert {task.name: task.digest for task in grouped} == {f"both/{task.name}": task.digest for task in alone}
+
+
 def test_the_digest_follows_items_prompts_examples_and_marking(tmp_path):
     def digest(shots=0, draw=0, **changes):
         return load_tasks([task_file(tmp_path, "open", **changes)], shots=shots, seed=draw)[0].digest

@@ -27,7 +27,7 @@ _MARKING = ("generation_kwargs", "filter_list", "metric_list", "process_results"
 
 
 def is_harness_task(name: str) -> bool:
-    return name.lower().endswith(SUFFIXES) or name.startswith(PREFIX)
+    return name.endswith(SUFFIXES) or name.startswith(PREFIX)
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,7 @@ class Source:
     @cached_property
     def built(self) -> dict[str, Built]:
         with calling_harness(f"load {self.spec}", self.seed):
-            tasks = _manager(self.spec).load(str(self.spec))["tasks"]
+            tasks = _their_tasks(self.spec)
             return {name: _build(task, self.shots, self.seed) for name, task in tasks.items()}
 
 
@@ -70,7 +70,7 @@ def load_harness_tasks(name: str, shots: int, seed: int) -> list[Task]:
     """One task, or each task of a group or tag."""
     if not find_spec("lm_eval"):
         raise UsageError(f"{name} needs lm-evaluation-harness. Install it with: pip install 'grounding[lm_eval]'")
-    path = Path(expand_variables(name)).absolute() if name.lower().endswith(SUFFIXES) else None
+    path = Path(expand_variables(name)).absolute() if name.endswith(SUFFIXES) else None
     if path and not path.is_file():
         raise UsageError(f"There is no task file {path}.")
     source, tasks = Source(path or name.removeprefix(PREFIX), shots, seed), []
@@ -116,8 +116,8 @@ def calling_harness(purpose: str, seed: int) -> Iterator[None]:
         np.random.set_state(numpy)
 
 
-def _manager(spec: str | Path) -> Any:
-    """The harness's loader, made to check each task's config before it imports the task's functions."""
+def _their_tasks(spec: str | Path) -> dict[str, Any]:
+    """Load with the harness, but check each task's config before its functions are imported."""
     from lm_eval.tasks import TaskManager
     from lm_eval.tasks._factory import TaskFactory
     from lm_eval.tasks._yaml_loader import load_yaml
@@ -142,8 +142,9 @@ def _manager(spec: str | Path) -> Any:
         # Only a group names other tasks, and listing them takes seconds.
         is_group = isinstance(written["task"], list)
         manager = TaskManager(include_path=spec.parent if is_group else None, include_defaults=is_group)
+        spec = written["group"] if is_group else spec  # The harness cannot load a group by its path.
     manager._factory = CheckingFactory()
-    return manager
+    return manager.load(str(spec))["tasks"]
 
 
 def _refuse_code(name: str, config: dict[str, Any]) -> None:
