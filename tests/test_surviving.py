@@ -13,7 +13,7 @@ import torch
 
 import grounding
 from grounding.run_folder import read_metrics, sole_writer
-from grounding.study.workers import seats
+from grounding.study.workers import worker_devices
 from grounding.training import loop
 from helpers import DROPOUT, ONE_TASK, as_options, stored
 
@@ -88,7 +88,7 @@ def test_sigterm_to_a_study_saves_every_run_in_progress(tmp_path):
     overrides = ONE_TASK | {"train.steps": 10**6, "train.checkpoint_every": 10**6, "train.threads": 1}
     overrides |= {"arms": ["text", "grounded"], "seeds": [0]}
     runs = [tmp_path / "runs" / arm / "0" for arm in overrides["arms"]]
-    runs = runs[: len(seats(grounding.load_config(overrides=overrides)))]
+    runs = runs[: len(worker_devices(grounding.load_config(overrides=overrides)))]
     command = [sys.executable, "-m", "grounding", "run", "--out", tmp_path, *as_options(overrides)]
     study = subprocess.Popen(command, stderr=subprocess.PIPE, text=True)
     try:
@@ -118,4 +118,4 @@ def test_runs_are_spread_over_what_the_machine_has(monkeypatch, cores, gpus, set
     monkeypatch.setattr(torch.cuda, "is_available", lambda: gpus > 0)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: gpus)
     monkeypatch.setattr(torch.backends.mps, "is_available", lambda: False)
-    assert seats(grounding.load_config(overrides={"train.threads": None} | settings)) == expected
+    assert worker_devices(grounding.load_config(overrides={"train.threads": None} | settings)) == expected
