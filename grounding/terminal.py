@@ -101,8 +101,9 @@ def evaluated(result: Result) -> None:
         columns.insert(1, _INTERVAL)
     rows = []
     for name, task in tasks.items():
-        measures = ("spearman", "perplexity", "word_perplexity", "bits_per_byte", "shots", "truncated")
-        others = ", ".join(f"{key} {task[key]:.4g}" for key in measures if task.get(key))
+        measures = [*task.get("measures", ()), "spearman", "perplexity", "word_perplexity", "bits_per_byte"]
+        shown = [key for key in dict.fromkeys(measures) if key in task and key not in _SHARES]
+        others = ", ".join(_measure(task, key) for key in shown + [key for key in ("shots", "truncated") if task.get(key)])
         figures = {key: f"{100 * task[key]:.2f}" for key in _SHARES if task.get(key) is not None}
         if "low" in task:
             figures[_INTERVAL] = f"[{_percent(task['low'])}, {_percent(task['high'])}]"
@@ -112,6 +113,11 @@ def evaluated(result: Result) -> None:
             cells = [f"{100 * value:.2f}" if key == "acc" and key in task else "" for key in columns]
             rows.append([f"  {group}", "", *cells, "" if "acc" in task else f"spearman {value:.4g}"])
     _draw("Scores (%)", ["task", "items", *columns, ""], rows)
+
+
+def _measure(task: Result, name: str) -> str:
+    bounds = task.get("intervals", {}).get(name)
+    return f"{name} {task[name]:.4g}" + (" [{:.4g}, {:.4g}]".format(*bounds) if bounds else "")
 
 
 def trained(result: Result) -> None:

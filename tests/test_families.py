@@ -178,7 +178,7 @@ def test_the_balance_loss_is_transformers_own_for_each_layer(tmp_path):
     lm, _ = load(tmp_path, "olmoe", num_experts=4, num_experts_per_tok=1)
     model, batch = text_only(lm, NextToken().on(CAPTIONS))
     balance = objective("balance")
-    terms = balance.compare(*balance.features(model, batch, model(batch)), None, Distributed())
+    terms = balance.compare(*balance.features(model, batch, model(batch, balance.taps(model))), None, Distributed())
     alone = [lm(torch.tensor([caption]), output_router_logits=True).router_logits for caption in CAPTIONS]
     layers = [torch.cat(logits) for logits in zip(*alone, strict=True)]
     torch.testing.assert_close(terms["balance"], sum(load_balancing_loss_func((layer,), 4, 1) for layer in layers) / 2)

@@ -1,3 +1,4 @@
+from dataclasses import replace
 import io
 import tracemalloc
 
@@ -54,7 +55,7 @@ def test_short_questions_are_matched_whole():
     texts = ["Look, a tomato is RED today.", "a bus is not red", "a bus is", "x red"]
     audit.read(texts)
     assert audit.findings() == [{"task": "short", "items": 3, "overlapping": ["a tomato is"], "unchecked": 1}]
-    assert list(map(audit.states_an_answer, texts)) == [True, False, False, False]
+    assert list(map(audit.gives_an_item_away, texts)) == [True, False, False, False]
 
 
 @pytest.mark.parametrize(("nouns", "pictured"), [(["ants", "bus"], True), (["ant"], None), (["cherry"], False)])
@@ -137,7 +138,8 @@ def test_the_audit_finds_what_the_world_planted_and_the_filter_removes_it():
     whole, filtered = (
         prepare(grounding.load_config(overrides=overrides | {"data.drop_stating": drop})) for drop in (False, True)
     )
-    assert whole.tasks == load_tasks(["world_color"], world=World(0, 48))
+    (planted,) = load_tasks(["world_color"], world=World(0, 48))
+    assert whole.tasks[0].questions == [replace(question, pictured=True) for question in planted.questions]
     assert find(filtered.record["leaks"], task="world_color")["stated"] == 0
     stating = sum(
         any(color in text.split() for color in whole.tasks[0].questions[0].choices)

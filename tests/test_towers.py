@@ -11,6 +11,8 @@ import transformers
 from PIL import Image
 
 import grounding
+import grounding
+from grounding.model.building import set_up_text
 from grounding_encoders import layers
 from grounding_encoders.hub import weights_digest
 from grounding_encoders.text import hidden_states, load_language_model, refuse_run_as_tower
@@ -70,7 +72,7 @@ def test_a_tower_that_was_always_fed_rightly_keeps_its_digest(tmp_path):
 @pytest.mark.parametrize(("count", "final_norm_trains"), [(1, True), (2, False)])
 def test_freezing_every_layer_freezes_the_final_norm(tmp_path, count, final_norm_trains):
     lm = load_language_model(str(tiny_model(tmp_path)))
-    layers.freeze_first(lm, count, lambda: hidden_states(lm, input_ids=torch.tensor([[1, 2]])))
+    set_up_text(lm, grounding.load_config(overrides={"train.frozen_text_layers": count}), [])
     assert lm.transformer.ln_f.weight.requires_grad == final_norm_trains
 
 

@@ -110,7 +110,7 @@ def test_models_that_cannot_do_it_are_named(study, tmp_path, photos):
     with pytest.raises(GroundingError, match="is a gpt2 model"):
         grounding.load(tiny_model(tmp_path / "lm"))
     with pytest.raises(GroundingError, match="without images"):
-        grounding.load(study / "runs/text/0")
+        grounding.load(study / "runs/text/0").encode_image(photos)
     with pytest.raises(GroundingError, match="cannot write captions"):
         grounding.load(tiny_open_clip(tmp_path)).caption(photos)
 

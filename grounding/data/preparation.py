@@ -71,7 +71,7 @@ def study_tasks(config: Config) -> list[Task]:
     if primary not in names:
         raise UsageError(f"verdict.primary is '{primary}', which eval.tasks lacks. {suggestion(primary, names)}")
     task = tasks[names.index(primary)]
-    if task.kind == "similarity":
+    if task.kind in ("similarity", "generation"):
         raise UsageError(f"{primary} has no score for each item, so it cannot be primary. Set verdict.primary.")
     if config.verdict.subset != "all" and not task.questions[0].objects:
         raise UsageError(

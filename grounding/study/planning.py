@@ -172,7 +172,8 @@ def _image_costs(config: Config, prepared: Prepared, count: int, device: torch.d
 
 
 def _power(task: Task, seeds: int) -> dict[str, Any]:
-    clustering = Clustering(*zip(*((q.cluster, q.partner or q.cluster) for q in task.questions), strict=True))
+    clusters, partners = zip(*((q.cluster, q.partner or q.cluster) for q in task.questions), strict=True)
+    clustering = Clustering(clusters, partners, bool(task.readout))
     items = len({question.cluster if task.kind == "pairs" else question.item for question in task.questions})
     residual = _CHANGED_SHARE / items / seeds
     between_clusters = _CLUSTER_SD**2 * clustering.concentration
