@@ -1,8 +1,8 @@
 """Every choice that depends on the machine."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from functools import partial
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,8 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from grounding_datasets.common.errors import UsageError
+
+_MOST_COPIED_BYTES = 2e9
 
 
 def choose_device(name: str = "auto") -> torch.device:
@@ -88,26 +90,36 @@ def cpu_threads(count: int | None) -> Iterator[None]:
 def tune_for_inference(model: nn.Module) -> None:
     """Send fp32 linear layers through oneDNN where that beats torch's default, on a model that is ours alone.
 
-    With AVX-512 it can be twice as fast. With AVX2 it gains only on layers as wide as a vocabulary. The kernels hold
-    copies of the weights and have no gradients, so train only under `without_fused_kernels`.
+    With AVX-512 it can be three times as fast. With AVX2 it gains only on layers as wide as a vocabulary. The kernels
+    hold copies of the weights, which therefore must not change.
     """
+    _fuse(list(model.modules()))
+
+
+def fuse_frozen_layers(model: nn.Module) -> None:
+    """The same for the layers that do not train. Gradients pass through them, at the cost of one more copy."""
+    frozen = [layer for layer in model.modules() if not any(each.requires_grad for each in layer.parameters())]
+    if sum(each.nbytes for each in model.parameters()) <= _MOST_COPIED_BYTES:
+        _fuse(frozen)
+
+
+def _fuse(layers: list[nn.Module]) -> None:
     narrowest = {"AVX512": 256, "AVX2": 16_384}.get(torch.backends.cpu.get_cpu_capability())
-    if narrowest and next(model.parameters()).device.type == "cpu" and torch.backends.mkldnn.is_available():
-        use_onednn(model, narrowest)
+    if narrowest and torch.backends.mkldnn.is_available():
+        use_onednn(layers, narrowest)
 
 
-def use_onednn(model: nn.Module, narrowest: int) -> None:
-    layer: Any
-    for layer in model.modules():
-        if type(layer) in (nn.Linear, Conv1D):
+def use_onednn(layers: Iterable[Any], narrowest: int) -> None:
+    for layer in layers:
+        if type(layer) in (nn.Linear, Conv1D) and layer.weight.device.type == "cpu":
             weight = layer.weight.detach().T if isinstance(layer, Conv1D) else layer.weight.detach()
             if len(weight) >= narrowest:
-                layer.forward = partial(_onednn_linear, torch.ops.mkldnn._reorder_linear_weight(weight), layer.bias)
+                layer.forward = FusedLinear(weight, layer.bias)
 
 
 def remove_fused_kernels(model: nn.Module) -> dict[nn.Module, Any]:
     """Undo `tune_for_inference`. Returns what each layer had."""
-    fused = [layer for layer in model.modules() if getattr(layer.forward, "func", None) is _onednn_linear]
+    fused = [layer for layer in model.modules() if isinstance(layer.forward, FusedLinear)]
     return {layer: vars(layer).pop("forward") for layer in fused}
 
 
@@ -122,5 +134,29 @@ def without_fused_kernels(model: nn.Module) -> Iterator[None]:
             layer.forward = kernel
 
 
-def _onednn_linear(packed_weight: Tensor, bias: Tensor | None, inputs: Tensor) -> Tensor:
-    return torch.ops.mkldnn._linear_pointwise(inputs, packed_weight, bias, "none", [], "")
+class FusedLinear:
+    """A linear map whose weights are fixed, and packed for oneDNN."""
+
+    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
+        self.weight, self.bias = weight, None if bias is None else bias.detach()
+        self.packed = torch.ops.mkldnn._reorder_linear_weight(weight)
+
+    @cached_property
+    def transposed(self) -> "FusedLinear":
+        return FusedLinear(self.weight.T, None)
+
+    def __call__(self, inputs: Tensor) -> Tensor:
+        if inputs.requires_grad and torch.is_grad_enabled():
+            return _ThroughFusedLinear.apply(inputs, self)
+        return torch.ops.mkldnn._linear_pointwise(inputs, self.packed, self.bias, "none", [], "")
+
+
+class _ThroughFusedLinear(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, inputs: Tensor, linear: FusedLinear) -> Tensor:
+        context.linear = linear
+        return linear(inputs)
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return context.linear.transposed(gradient.contiguous()), None

@@ -1,14 +1,14 @@
 """A language model's last step, from hidden states to a loss, without ever holding all the logits."""
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.utils.checkpoint import checkpoint
 
 from grounding_datasets.common.errors import GroundingError
+from grounding_encoders.hardware import FusedLinear
 from grounding_encoders.text import read_and_predict
 
 LOGITS_AT_ONCE = {"cpu": 2**23, "mps": 2**25, "cuda": 2**27}
@@ -39,7 +39,9 @@ class OutputLayer:
         return self.cap * (logits / self.cap).tanh() if self.cap else logits
 
     def logits(self, states: Tensor, tokens: Tensor | None = None) -> Tensor:
-        """Of all tokens, or of these alone."""
+        """The logits of all tokens, or of these alone."""
+        if tokens is None and isinstance(self.linear.forward, FusedLinear):
+            return self.finish(self.linear.forward(states))
         weight, bias = (
             each if each is None or tokens is None else each.index_select(0, tokens)
             for each in (self.linear.weight, self.linear.bias)
@@ -53,29 +55,18 @@ class OutputLayer:
         chunks = zip(states.split(size), targets.split(size), strict=True)
         return torch.cat([F.cross_entropy(self.logits(chunk), right, reduction="none") for chunk, right in chunks])
 
-    def summed_loss(self, states: Tensor, targets: Tensor) -> Tensor:
-        """The cross-entropy of [tokens] targets, given [tokens, width] states."""
+    def summed_loss(self, states: Tensor, targets: "Tensor | SoftTargets", temperature: float = 1.0) -> Tensor:
+        """The cross-entropy of [tokens] targets, or KL(soft targets || this model), given [tokens, width] states."""
         inputs = states, self.linear.weight, self.linear.bias
         wanted = [torch.is_grad_enabled() and tensor is not None and tensor.requires_grad for tensor in inputs]
-        return _CrossEntropy.apply(*inputs, targets, self, wanted)
+        return _CrossEntropy.apply(*inputs, targets, self, wanted, temperature)
 
 
-def summed_divergence(
-    teacher: OutputLayer, teacher_states: Tensor, student: OutputLayer, states: Tensor, temperature: float = 1.0
-) -> Tensor:
-    """KL(teacher || student), summed over [tokens, width] states, a chunk of logits at a time."""
-    width = min(teacher.linear.out_features, student.linear.out_features)  # Some models pad their vocabulary.
+class SoftTargets(NamedTuple):
+    """Another model's predictions, as its output layer and the states that it reads."""
 
-    def divergence(*chunks: Tensor) -> Tensor:
-        logprobs, target = (
-            (layer.logits(chunk)[:, :width].float() / temperature).log_softmax(1)
-            for layer, chunk in zip((student, teacher), chunks, strict=True)
-        )
-        return F.kl_div(logprobs, target, reduction="sum", log_target=True)
-
-    size = max(1, LOGITS_AT_ONCE[states.device.type] // width)
-    chunks = zip(states.split(size), teacher_states.split(size), strict=True)
-    return torch.stack([checkpoint(divergence, *chunk, use_reentrant=False) for chunk in chunks]).sum()
+    layer: OutputLayer
+    states: Tensor
 
 
 class _CrossEntropy(torch.autograd.Function):
@@ -87,40 +78,60 @@ class _CrossEntropy(torch.autograd.Function):
         states: Tensor,
         weight: Tensor,
         bias: Tensor | None,
-        targets: Tensor,
+        targets: Tensor | SoftTargets,
         layer: OutputLayer,
         wanted: list[bool],
+        temperature: float,
     ) -> Tensor:
         kind = states.device.type
         dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else weight.dtype
         cast_weight, loss = weight.to(dtype), weight.new_zeros(())
+        fused = layer.linear.forward if isinstance(layer.linear.forward, FusedLinear) else None
         grad_states: Any = torch.empty_like(states) if wanted[0] else None
         grad_weight: Any = torch.zeros_like(weight) if wanted[1] else None
         grad_bias: Any = weight.new_zeros(len(weight)) if wanted[2] else None
         chunks = max(1, math.ceil(len(states) * len(weight) / LOGITS_AT_ONCE[kind]))
         size = max(1, math.ceil(len(states) / chunks))
-        for first in range(0, len(states), size):
-            chunk, right = states[first : first + size].to(dtype), targets[first : first + size, None]
-            logits = layer.finish(F.linear(chunk, cast_weight, bias).to(weight.dtype))
+        for rows in (slice(first, first + size) for first in range(0, len(states), size)):
+            chunk = states[rows].to(dtype)
+            logits = layer.finish((fused(chunk) if fused else F.linear(chunk, cast_weight, bias)).to(weight.dtype))
             slope = 1 - (logits / layer.cap).square() if layer.cap else None
-            logprobs = torch.log_softmax(logits, -1, out=logits)
-            loss -= logprobs.gather(1, right).sum()
+            if isinstance(targets, SoftTargets):
+                loss += _divergence(logits, targets.layer.logits(targets.states[rows]).to(logits), temperature)
+            else:
+                loss += _negative_log_likelihood(logits, targets[rows, None])
             if not any(wanted):
                 continue
-            grad_logits = logprobs.exp_().scatter_add_(1, right, logprobs.new_full(right.shape, -1))
-            grad_logits = (grad_logits if slope is None else grad_logits.mul_(slope)).to(dtype)
+            grad_logits = (logits if slope is None else logits.mul_(slope)).to(dtype)
             if wanted[0]:
-                grad_states[first : first + size] = grad_logits @ cast_weight
+                grad_states[rows] = fused.transposed(grad_logits) if fused else grad_logits @ cast_weight
             if wanted[1] and dtype == weight.dtype:
                 grad_weight.addmm_(grad_logits.T, chunk)
             elif wanted[1]:
                 grad_weight += grad_logits.T @ chunk
             if wanted[2]:
                 grad_bias += grad_logits.sum(0)
-        context.gradients, context.scale = (grad_states, grad_weight, grad_bias), layer.scale
+        context.gradients, context.scale = (grad_states, grad_weight, grad_bias), layer.scale / temperature
         return loss
 
     @staticmethod
     def backward(context: Any, grad_loss: Tensor) -> tuple[Tensor | None, ...]:
         gradients, factor = vars(context).pop("gradients"), grad_loss * context.scale
-        return *(None if gradient is None else gradient.mul_(factor) for gradient in gradients), None, None, None
+        return *(None if gradient is None else gradient.mul_(factor) for gradient in gradients), None, None, None, None
+
+
+def _negative_log_likelihood(logits: Tensor, right: Tensor) -> Tensor:
+    """The summed loss. `logits` is overwritten with its gradient."""
+    logprobs = torch.log_softmax(logits, -1, out=logits)
+    loss = -logprobs.gather(1, right).sum()
+    logprobs.exp_().scatter_add_(1, right, logprobs.new_full(right.shape, -1))
+    return loss
+
+
+def _divergence(logits: Tensor, target_logits: Tensor, temperature: float) -> Tensor:
+    """The summed KL(target || model). `logits` is overwritten with its gradient, times the temperature."""
+    width = min(logits.shape[1], target_logits.shape[1])  # Some models pad their vocabulary.
+    logprobs, target = ((each[:, :width] / temperature).log_softmax(1) for each in (logits, target_logits))
+    probs = target.exp()
+    logits[:, :width], logits[:, width:] = logprobs.exp() - probs, 0
+    return (probs * (target - logprobs)).sum()

@@ -1,5 +1,7 @@
 """Projections into the space that images share with captions."""
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -28,18 +30,43 @@ class ImageProjection(nn.Module):
         for number, layer in enumerate(layers):  # Stored weights are named by these numbers.
             self.add_module(str(number), layer)
         self.layers = layers
-        self.colors = nn.Linear(COLOR_BINS, embed_dim) if colors else None
+        self.colors = _Centered(COLOR_BINS, embed_dim) if colors else None
         self.embed_dim, self.patches, self.dropout = embed_dim, patches, dropout
 
     def forward(self, tokens: Tensor) -> Tensor:  # [images, 1 + patches, image width], and then any colors
         norm, *maps = self.layers
-        patches = tokens[:, 1:] if self.colors is None else tokens[:, 1:-1]
-        pooled = torch.cat([tokens[:, 0], patches.mean(1)], 1) if self.patches else tokens[:, 0]
-        normed = F.dropout(norm(pooled), self.dropout, self.training)
+        normed = F.dropout(norm(self._pooled(tokens)), self.dropout, self.training)
         features = torch.stack([each(normed) for each in maps]).sum(0)
         if self.colors is None:
             return features
         return F.normalize(features) + _COLOR_WEIGHT * F.normalize(self.colors(tokens[:, -1, :COLOR_BINS]))
+
+    @torch.no_grad()
+    def start_blank(self, tokens: Tensor) -> None:
+        """Center the inputs on these images, and all but zero the maps. Random ones would push words at random."""
+        norm: Any = self.layers[0]
+        norm.bias -= norm(self._pooled(tokens)).mean(0)
+        if self.colors is not None:
+            self.colors.center.copy_(tokens[:, -1, :COLOR_BINS].mean(0))
+        for layer in self.modules():
+            if isinstance(layer, nn.Linear):
+                layer.weight *= 0.01
+                layer.bias.zero_()
+
+    def _pooled(self, tokens: Tensor) -> Tensor:
+        patches = tokens[:, 1:] if self.colors is None else tokens[:, 1:-1]
+        return torch.cat([tokens[:, 0], patches.mean(1)], 1) if self.patches else tokens[:, 0]
+
+
+class _Centered(nn.Linear):
+    center: Tensor
+
+    def __init__(self, width: int, embed_dim: int) -> None:
+        super().__init__(width, embed_dim)
+        self.register_buffer("center", torch.zeros(width))
+
+    def forward(self, features: Tensor) -> Tensor:
+        return super().forward(features - self.center)
 
 
 class WordProjection(nn.Module):

@@ -14,7 +14,7 @@ from grounding_datasets.common.errors import UsageError
 from grounding_datasets.common.files import expand_variables
 from grounding_datasets.sampling import stream_seed
 from grounding_encoders import layers
-from grounding_encoders.hardware import seed_generators
+from grounding_encoders.hardware import fuse_frozen_layers, seed_generators, training_dtype
 from grounding_encoders.text import (
     ENCODER_DECODER,
     family_of,
@@ -103,9 +103,17 @@ def set_up_vision(vision: VisionTower, config: Config) -> None:
         layers.drop_patches(vision, settings.patch_dropout, lambda: vision(pixels))
 
 
+def can_fuse(text: Any, config: Config) -> bool:
+    """Whether frozen layers may take fused kernels, which are in fp32 and can be neither compiled nor sharded."""
+    train = config.train
+    return training_dtype(text, train.precision) == torch.float32 and not train.compile and train.parallel != "fsdp"
+
+
 def set_up_for_training(model: JointModel, config: Config, moving_tokens: Sequence[int]) -> None:
     settings = config.train
     set_up_text(model.text, config, moving_tokens)
+    if model.text_is_frozen and can_fuse(model.text, config):
+        fuse_frozen_layers(model.text)
     if model.vision is not None:
         set_up_vision(model.vision, config)
     if settings.activation_checkpointing:

@@ -9,11 +9,13 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from grounding.model.batch import Batch, Collator, TextBatch
+from grounding.model.building import can_fuse
 from grounding.model.joint import JointModel, Outputs
 from grounding.model.targets import Example
 from grounding.model.teacher import FrozenLM
 from grounding.objectives.base import Objective, Setup, Terms
-from grounding_encoders.output_layer import summed_divergence
+from grounding_encoders.hardware import fuse_frozen_layers
+from grounding_encoders.output_layer import SoftTargets
 from grounding_encoders.tuning import frozen_twin
 
 
@@ -22,6 +24,8 @@ class Anchor(Objective):
         super().__init__(setup)
         lm = setup.model.text
         self.untouched = FrozenLM(copy.deepcopy(lm) if "everything" in setup.config.tuned_parts else frozen_twin(lm))
+        if can_fuse(lm, setup.config):
+            fuse_frozen_layers(self.untouched.lm)
 
     def inputs(self, examples: Sequence[Example], collator: Collator) -> bool:
         """Marks a batch of captions. A later stage's texts are meant to change the LM, and are not held."""
@@ -37,5 +41,5 @@ class Anchor(Objective):
         return terms
 
     def _divergence(self, model: JointModel, text: TextBatch, states: Tensor) -> Tensor:
-        before = self.untouched.output_layer, self.untouched.predictors(text)
-        return summed_divergence(*before, model.output_layer, text.predictors(states)) / text.step_targets
+        before = SoftTargets(self.untouched.output_layer, self.untouched.predictors(text))
+        return model.output_layer.summed_loss(text.predictors(states), before) / text.step_targets

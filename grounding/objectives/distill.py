@@ -9,7 +9,7 @@ from grounding.model.targets import Example
 from grounding.model.teacher import FrozenLM
 from grounding.objectives.base import Objective, Setup, Terms
 from grounding.run_folder import TEACHER
-from grounding_encoders.output_layer import summed_divergence
+from grounding_encoders.output_layer import SoftTargets
 
 
 class Distill(Objective):
@@ -26,7 +26,8 @@ class Distill(Objective):
 
     def losses(self, model: JointModel, batch: Batch, outputs: Outputs) -> Terms:
         """KL(teacher || tower) for each token, times the squared temperature."""
-        student = model.output_layer, batch.text.predictors(outputs.text_states)
-        teacher = self.teacher.output_layer, self.teacher.predictors(batch.inputs[type(self)])
-        divergence = summed_divergence(*teacher, *student, self.temperature)
+        taught = SoftTargets(self.teacher.output_layer, self.teacher.predictors(batch.inputs[type(self)]))
+        divergence = model.output_layer.summed_loss(
+            batch.text.predictors(outputs.text_states), taught, self.temperature
+        )
         return {"distill": divergence * self.temperature**2 / batch.text.step_targets}

@@ -39,7 +39,14 @@ from grounding.training.stages import all_losses
 from grounding.training.validation import Validator
 from grounding_datasets.common.errors import GroundingError
 from grounding_datasets.common.files import read_json, remove_unfinished, write_json
-from grounding_encoders.hardware import choose_device, cpu_threads, device_name, forked_generators, training_dtype
+from grounding_encoders.hardware import (
+    choose_device,
+    cpu_threads,
+    device_name,
+    forked_generators,
+    training_dtype,
+    tune_for_inference,
+)
 from grounding_encoders.hub import quiet, weights_digest
 from grounding_encoders.hubness import BANK_SIZE
 from grounding_encoders.tokenization import load_tokenizer
@@ -131,7 +138,8 @@ def _measure_on_images(config: Config, prepared: Prepared, folder: Path, device:
     if not corrects_hubness and not len(prepared.test):
         return
     model, tokenizer, _ = load_model(folder, with_frozen_tower=False)
-    collator = Collator(model.to(device).text, tokenizer, config.data.max_caption_tokens)
+    tune_for_inference(model.to(device).text)
+    collator = Collator(model.text, tokenizer, config.data.max_caption_tokens)
     if corrects_hubness:
         train = Validator(model, collator, prepared.images, prepared.train.pooled)
         model.bridge.hubs.fill(*train.features(BANK_SIZE, captions_each=1)[:2])

@@ -35,7 +35,7 @@ from grounding_datasets.common.progress import bar
 from grounding_encoders.hardware import training_dtype
 
 VALIDATION_IMAGES = 200
-_CALIBRATION_CAPTIONS = 256
+_CALIBRATION_SAMPLES = 256
 
 
 class Trainer:
@@ -150,14 +150,16 @@ class Trainer:
 
     @torch.no_grad()
     def calibrate(self) -> None:
-        """Fit the bridge's fixed statistics to the text tower as it starts."""
-        model, words = self.model.eval(), self.prepared.words
+        """Fit the bridge's fixed statistics to the towers as they start."""
+        model, words, (images, captions) = self.model.eval(), self.prepared.words, self.loader.samples(0)
         if self.config.model.text.name:
-            captions = list(chain(*self.loader.samples(0)[1]))[:_CALIBRATION_CAPTIONS]
-            model.bridge.calibrate(model.encode_text(self.collator.batch(list(map(without_targets, captions)))))
+            texts = list(chain(*captions))[:_CALIBRATION_SAMPLES]
+            model.bridge.calibrate(model.encode_text(self.collator.batch(list(map(without_targets, texts)))))
         if self.config.model.word_projection.direct:
             tokens = torch.tensor(words.moving, dtype=torch.long, device=model.text.device)
             model.bridge.text_projection.fit(words.common, model.text.get_input_embeddings()(tokens))
+            shown = self.collator.to_device(self.prepared.images.get(images[:_CALIBRATION_SAMPLES]))
+            model.bridge.image_projection.start_blank(model.encode_image(shown))
 
     def finite_values(self, shares: Terms) -> Row:
         """Sum the ranks' terms, and stop if one is not finite. NaN never leaves the weights, so this can be rare."""

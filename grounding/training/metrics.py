@@ -29,6 +29,8 @@ class FlopCounter(TorchDispatchMode):
         result, kind = operation(*args, **kwargs or {}), operation.overloadpacket
         if formula := flop_registry.get(torch.ops.aten.addmm if kind == torch.ops.aten.addmm_ else kind):
             self.total += formula(*args, **kwargs or {}, out_val=result)
+        elif operation.name() == "mkldnn::_linear_pointwise":
+            self.total += 2 * result.numel() * args[0].shape[-1]
         return result
 
 

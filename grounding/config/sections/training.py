@@ -29,7 +29,7 @@ class Train(Section):
     `everything` if `lr`, `embedding_lr` or `frozen_text_layers` is set."""
     change_lr: Rate = 10.0
     """With `embeddings`: the rate of plain SGD on their change."""
-    max_change: Rate = 0.1
+    max_change: Rate = 0.15
     """With `embeddings`: how far the joint stage may move one, as a share of its length."""
     adapter_rank: Count = 8
     lr: Rate | None = None
