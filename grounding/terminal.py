@@ -103,7 +103,9 @@ def evaluated(result: Result) -> None:
     for name, task in tasks.items():
         measures = [*task.get("measures", ()), "spearman", "perplexity", "word_perplexity", "bits_per_byte"]
         shown = [key for key in dict.fromkeys(measures) if key in task and key not in _SHARES]
-        others = ", ".join(_measure(task, key) for key in shown + [key for key in ("shots", "truncated") if task.get(key)])
+        others = ", ".join(
+            _measure(task, key) for key in shown + [key for key in ("shots", "truncated") if task.get(key)]
+        )
         figures = {key: f"{100 * task[key]:.2f}" for key in _SHARES if task.get(key) is not None}
         if "low" in task:
             figures[_INTERVAL] = f"[{_percent(task['low'])}, {_percent(task['high'])}]"

@@ -119,12 +119,12 @@ def tiny_model(folder, model_type="gpt2", adds_start=True, **sizes):
     return folder
 
 
-def tiny_vision_tower(folder, seed=0):
+def tiny_vision_tower(folder, seed=0, width=16):
     import torch
     import transformers
 
     torch.manual_seed(seed)
-    config = transformers.Dinov2Config(hidden_size=16, num_hidden_layers=1, num_attention_heads=2, image_size=28)
+    config = transformers.Dinov2Config(hidden_size=width, num_hidden_layers=1, num_attention_heads=2, image_size=28)
     transformers.Dinov2Model(config).save_pretrained(folder)
     transformers.BitImageProcessor(crop_size=28).save_pretrained(folder)
     return folder

@@ -126,7 +126,7 @@ def test_tuning_learns_from_other_objects_and_leaves_everything_as_it_was(tmp_pa
     monkeypatch.setattr(tuning, "LEARNING_RATE", 0.02)
     monkeypatch.setattr(tuning, "STEPS", 80)
     scorer = open_scorer(tiny_model(tmp_path / "lm"))
-    use_onednn(scorer.lm, 1)
+    use_onednn(scorer.lm.modules(), 1)
     plain, tuned = load_tasks([f"{sizes}:test", f"{sizes}:test:tuned"])
 
     def state():

@@ -96,7 +96,7 @@ def test_the_size_of_a_pass_changes_nothing(gpt2, trees_per_pass, monkeypatch):
 def test_onednn_layers_change_nothing(tmp_path, model_type):
     lm, tokenizer = load(tmp_path, model_type)
     before = logprobs(scorer_for(lm, tokenizer), requests())
-    use_onednn(lm, narrowest=1)
+    use_onednn(lm.modules(), narrowest=1)
     assert logprobs(scorer_for(lm, tokenizer), requests()) == pytest.approx(before, abs=2e-4)
 
 

@@ -20,7 +20,7 @@ from grounding_datasets.captions import captions_in_cell
 from grounding_datasets.images import decode, thumbnail
 from grounding_datasets.shard_writer import Sample, write_shards
 from grounding_datasets.shards import open_shards
-from helpers import pairs, picture, read_rows, write_tar
+from helpers import pairs, picture, read_rows, tiny_model, tiny_vision_tower, write_tar
 
 
 def lay_out(folder, files):
@@ -306,3 +306,30 @@ def test_packing_needs_no_torch(tmp_path):
     program = "import grounding, sys; grounding.pack(*sys.argv[1:]); sys.exit('torch' in sys.modules)"
     folder = lay_out(tmp_path / "set", ["cat/a.jpg", "dog/b.jpg"])
     assert subprocess.run([sys.executable, "-c", program, folder, tmp_path / "out"], check=False).returncode == 0
+
+
+def test_the_public_things_config_runs_against_a_stand_in(hub, tmp_path):
+    """The shipped address, on files of the same names and columns. Towers, steps and tasks are cut down."""
+    classes = ["tench, Tinca tinca", "golf ball", "apple", "jar"]
+    names = ["train-00000-of-00052-ab", "val-00000-of-00002-b5", "val-00001-of-00002-85", "test-00000-of-00004-cd"]
+    files = {
+        f"data/{name}.parquet": parquet(
+            {"image": embedded(*range(20 * n, 20 * n + 20)), "label": [0, 1, 2, 3] * 5}, classes
+        )
+        for n, name in enumerate(names)
+    }
+    lay_out(hub.folder, files)
+    overrides = {
+        "seeds": [0],
+        "device": "cpu",
+        "train.threads": None,
+        "data.holdout": 0.3,
+        "eval.tasks": ["world_size:4"],
+    }
+    overrides |= {"train.steps": 2, "train.batch_size": 4, "train.read_every": 2, "verdict.subset": "all"}
+    overrides |= {"model.text.name": str(tiny_model(tmp_path / "lm")), "model.vision.image_size": 56}
+    overrides |= {"model.vision.name": str(tiny_vision_tower(tmp_path / "vision", width=64))}
+    report = grounding.run_study("things-hub", out=tmp_path / "out", overrides=overrides)
+    assert report["data"]["train"]["samples"] + report["data"]["test"]["samples"] == 40 and len(report["arms"]) == 4
+    assert [hub.requests[name] for name in files] == [0, 1, 1, 0]
+    assert grounding.load(tmp_path / "out/runs/grounded/0").encode_text("a photo of the jar").shape == (1, 32)

@@ -238,7 +238,9 @@ def test_damage_that_running_again_cannot_repair_is_named_with_its_remedy(copied
 
 def test_a_stored_study_keeps_the_meaning_of_keys_that_it_lacks(copied, monkeypatch):
     meanings = {"data.max_bad_share": 0.5, "data.train.*.size": 64, "say.steps": 1}
-    monkeypatch.setattr(run_folder, "EARLIER_MEANINGS", {0: {"data.drop_stating": True}, run_folder.FOLDER_FORMAT: meanings})
+    monkeypatch.setattr(
+        run_folder, "EARLIER_MEANINGS", {0: {"data.drop_stating": True}, run_folder.FOLDER_FORMAT: meanings}
+    )
     stored = yaml.safe_load((copied / "config.yaml").read_text())
     del stored["data"]["max_bad_share"], stored["data"]["drop_stating"], stored["data"]["train"][0]["size"]
     (copied / "config.yaml").write_text(yaml.safe_dump(stored, sort_keys=False))

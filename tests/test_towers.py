@@ -11,11 +11,9 @@ import transformers
 from PIL import Image
 
 import grounding
-import grounding
 from grounding.model.building import set_up_text
-from grounding_encoders import layers
 from grounding_encoders.hub import weights_digest
-from grounding_encoders.text import hidden_states, load_language_model, refuse_run_as_tower
+from grounding_encoders.text import load_language_model, refuse_run_as_tower
 from grounding_encoders.vision import build_vision_tower
 from helpers import tiny_model, tiny_vision_tower
 
