@@ -14,7 +14,7 @@ from grounding_datasets.common.errors import GroundingError, UsageError
 from grounding_datasets.common.files import digest
 from grounding_datasets.common.progress import bar, chunks
 from grounding_datasets.sampling import stream_seed
-from grounding_encoders.hardware import remove_fused_kernels, tune_for_inference
+from grounding_encoders.hardware import fuse_frozen_layers, remove_fused_kernels, tune_for_inference
 from grounding_encoders.tuning import add_adapters, frozen_twin
 from grounding_eval.questions import Question
 from grounding_eval.readouts.choices import ChoiceReader
@@ -62,6 +62,8 @@ def tune(scorer: Any, train: list[Question], seed: int) -> Any:
         torch.default_generator.manual_seed(stream_seed(seed, "adapters"))
         lm = frozen_twin(scorer.lm).eval()
         add_adapters(lm, RANK)
+        if not scorer.plain:
+            fuse_frozen_layers(lm.base_model)
         reader = ChoiceReader(lm, scorer)
         steps, rate = _schedule(train)
         parameters = [parameter for parameter in lm.parameters() if parameter.requires_grad]
