@@ -1,4 +1,4 @@
-"""A plain-text corpus that every arm replays alike, so that a pretrained tower does not forget."""
+"""A corpus of plain text, whose passages every arm reads alike."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -31,6 +31,10 @@ class Corpus:
     @property
     def passage_count(self) -> int:
         return self.tokens.stat().st_size // 4 // self.length
+
+    def token_counts(self, vocabulary: int) -> np.ndarray:
+        """How often each token occurs in the first ten million."""
+        return np.bincount(np.memmap(self.tokens, np.int32, "r")[: 10**7], minlength=vocabulary)
 
     def passages(self, start: int, stop: int, seed: int) -> np.ndarray:
         """[stop - start, length] token ids from an endless shuffled stream."""

@@ -7,6 +7,7 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from grounding.config.schema import Config
@@ -117,25 +118,25 @@ def _prepare(config: Config, device: torch.device) -> Prepared:
         if "pixels" in config.say.teachers:
             small_images = fill_pixels(train.pooled.shards, PIXEL_TEACHER_SIZE)
 
-    words = CaptionTokens([], [])
-    if "embeddings" in config.tuned_parts or config.model.word_projection.direct:
-        tokenize = partial(encode_captions, tokenizer, max_tokens=config.data.max_caption_tokens)
-        words = caption_tokens(train.pooled, tokenize, vocabulary.spellings(tokenizer) if vocabulary else [])
-
     images = test_images = ImageCache(0)
     image_width, vision = 0, None
     if any(arm.images != "none" for arm in config.arms.values()):
         images, test_images, image_width, vision = _cache_images(config, [train, validation], test, device)
         digests["vision tower"] = vision["weights"]
 
-    corpus = None
+    corpus, moves_words = None, "embeddings" in config.tuned_parts
     if text.path:
         key = text.corpus_key, digests["tokenizer"]
         corpus = tokenize_corpus(
             text.corpus(), lambda lines: encode_plain(tokenizer, lines), config.plain_text.length, key
         )
-    elif any("anchor" in config.loss_weights(arm) for arm in config.arms.values() if arm.trained):
-        corpus = _anchor_text(config, tokenizer, device)
+    elif moves_words or any("anchor" in config.loss_weights(arm) for arm in config.arms.values() if arm.trained):
+        corpus = _sampled_text(config, tokenizer, device)
+    words = CaptionTokens([], [])
+    if moves_words or config.model.word_projection.direct:
+        tokenize = partial(encode_captions, tokenizer, max_tokens=config.data.max_caption_tokens)
+        in_text = corpus.token_counts(len(tokenizer)) if corpus else np.zeros(len(tokenizer))
+        words = caption_tokens(train.pooled, tokenize, in_text, vocabulary.spellings(tokenizer) if vocabulary else [])
     audit.read(bar("Auditing the training text", text.everything(), unit=" texts"))
     record = {"digests": digests, "dropped_captions": text.dropped, "vision": vision}
     record |= describe_inputs({"train": train, "validation": validation, "test": test}, audit)
@@ -158,14 +159,12 @@ def _prepare(config: Config, device: torch.device) -> Prepared:
     )
 
 
-def _anchor_text(config: Config, tokenizer: Any, device: torch.device) -> Corpus | None:
+def _sampled_text(config: Config, tokenizer: Any, device: torch.device) -> Corpus | None:
     """Passages by the untouched LM. A masked one cannot write, and is anchored on the captions alone."""
     lm, text = building.text_tower(config.model, tokenizer, 0), config.plain_text
     if family_of(lm.config) == MASKED:
         return None
-    return sampled_corpus(
-        lm, tokenizer, text.passages * config.train.steps, min(text.length, context_window(lm) - 1), device
-    )
+    return sampled_corpus(lm, tokenizer, min(text.length, context_window(lm) - 1), device)
 
 
 def _cache_images(

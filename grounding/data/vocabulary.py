@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+import numpy as np
+
 from grounding.config.sections.training import Say
 from grounding_datasets.common.errors import GroundingError, UsageError
 from grounding_datasets.common.progress import bar, chunks
@@ -16,7 +18,8 @@ from grounding_eval.questions import Task
 
 PIXEL_TEACHER_SIZE = 40
 _COUNTED_SAMPLES = 100_000
-_COMMON_SHARE, _COMMON_COUNT = 0.02, 20
+_COMMON_SHARE, _COMMON_COUNT = 0.02, 20  # of the distinct captions
+_COMMON_IN_TEXT = 10  # times the average token's count
 
 
 @dataclass(frozen=True)
@@ -28,13 +31,14 @@ class CaptionTokens:
 
 
 def caption_tokens(
-    train: Shards, tokenize: Callable[[list[str]], list[list[int]]], nouns: list[list[int]]
+    train: Shards, tokenize: Callable[[list[str]], list[list[int]]], plain_text: np.ndarray, nouns: list[list[int]]
 ) -> CaptionTokens:
-    """Sort the tokens. A common one is in most distinct captions, or in over 2% and 20. Those of `nouns` move."""
+    """Sort the captions' tokens, given each token's count in plain text. The tokens of `nouns` always move."""
     captions = {caption for shard, row in train.spread(_COUNTED_SAMPLES) for caption in shard.captions(row)}
     counts = Counter(token for chunk in chunks(captions, 10_000) for text in tokenize(chunk) for token in set(text))
     most = min(len(captions) / 2, max(_COMMON_SHARE * len(captions), _COMMON_COUNT))
-    common = {token for token, count in counts.items() if count > most}
+    frequent = plain_text > _COMMON_IN_TEXT * plain_text.mean()
+    common = {token for token, count in counts.items() if count > most or frequent[token]}
     return CaptionTokens(sorted(common), sorted((counts.keys() - common).union(*nouns)))
 
 

@@ -48,9 +48,12 @@ class Trainer:
         setup = Setup(config, model, tokenizer, prepared.image_width, folder)
         self.objectives = attach_objectives(all_losses(config), setup)
         self.collator = Collator(model.text, tokenizer, config.data.max_caption_tokens)
+        reads_passages = "anchor" in self.objectives or any(each.needs == "corpus" for each in self.objectives.values())
         self.loader = Loader(
             config,
-            TrainingData(prepared.train, prepared.images, prepared.corpus),
+            TrainingData(
+                prepared.train, prepared.images, prepared.corpus if reads_passages or config.rules == 1 else None
+            ),
             # A fast tokenizer cannot serve two threads.
             Collator(model.text, copy.deepcopy(tokenizer), config.data.max_caption_tokens),
             targets_for(model.text, tokenizer, config.model.text.mask_share),
