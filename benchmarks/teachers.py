@@ -25,7 +25,13 @@ from grounding_encoders.tokenization import load_tokenizer
 
 JOINT = {"model.word_projection": {"hidden": 512}, "model.image_projection": {"patches": True, "dropout": 0.2}}
 JOINT |= {"train.batch_size": 120, "train.captions_per_image": 5, "train.read_every": 15, "train.new_lr": 2e-3}
-JOINT |= {"train.frozen_text_layers": 6, "losses.blind": 0, "data.text": None, "say": None, "arms": ["grounded"]}
+JOINT |= {
+    "train.tune": "nothing",
+    "losses": {"blind": 0, "anchor": 0},
+    "data.text": None,
+    "say": None,
+    "arms": ["grounded"],
+}
 
 
 def main() -> None:

@@ -111,10 +111,12 @@ def main() -> None:
     for name, changes in variants(work).items():
         if arguments.only and not any(word in name for word in arguments.only):
             continue
-        settings = {"eval.tasks": TASKS, "train.precision": "auto"} | changes
+        settings = {"eval.tasks": TASKS, "verdict.primary": None, "train.precision": "auto"} | changes
         folder = work / "".join(letter if letter.isalnum() else "-" for letter in name)
         base = work / ("base-smollm2" if name.startswith("Smol") else "base")
-        untouched = {key: settings[key] for key in ("eval.tasks", "model.text.name") if key in settings}
+        untouched = {
+            key: settings[key] for key in ("eval.tasks", "verdict.primary", "model.text.name") if key in settings
+        }
         runs = {base: untouched | {"arms": ["base"]}} | {folder / str(s): settings | {"seeds": [s]} for s in SEEDS}
         for run, overrides in runs.items():
             with suppress(Taken), sole_writer(run.with_name(f"{run.name}.claim"), patience=0):

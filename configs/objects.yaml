@@ -31,6 +31,7 @@ train:
   threads: 1
 
 say:
+  lr: 1e-3
   properties:
     color:
       words: [black, blue, brown, gray|grey, green, orange, pink, purple, red, white, yellow]
@@ -42,7 +43,7 @@ say:
         - Typical {nouns} were
 
 eval:
-  tasks: ["coda+memory_colors:test", "piqa:600", "prost:400", "wikitext2:3"]
+  tasks: ["coda+memory_colors:test", piqa, "prost:400", "wikitext2:3"]
 
 verdict:
   subset: pictured

@@ -21,14 +21,14 @@ model:
   embed_dim: 256
   hub_correction: 0.75
 
-losses: {blind: 0, caption: 0.3}
+losses: {blind: 0, caption: 0.3, anchor: 0}
 
 train:
   steps: 360
   batch_size: 250
   captions_per_image: 5
   read_every: 20
-  frozen_text_layers: 6
+  tune: nothing
   weight_decay: 1.5
   checkpoint_every: 180
 

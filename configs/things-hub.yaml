@@ -7,3 +7,4 @@ extends: things
 data:
   train: {path: "hf://datasets/evanarlian/imagenet_1k_resized_256", split: val}
   holdout: 0.01
+  text: null

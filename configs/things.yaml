@@ -7,7 +7,7 @@ data:
     - ${GROUNDING_DATA}/photos/objects/labels.csv
     - ${GROUNDING_DATA}/photos/everyday/labels.csv
   holdout: 0.03
-  text: {path: "${GROUNDING_DATA}/text/wikitext2/wikitext2_train.txt", passages: 1, length: 24}
+  text: ${GROUNDING_DATA}/text/wikitext2/wikitext2_train.txt  # It only tells which tokens are common.
 
 model:
   text: {name: distilbert/distilgpt2}
@@ -17,15 +17,17 @@ model:
   word_projection: {direct: true}
   logit_scale: 8
 
+# These captions are only names, so the LM's losses have little to teach. The limit on the change keeps the LM
+# unharmed, and the anchor would double the cost.
 losses: {contrastive: 1, caption: 0.01, blind: 0.01, anchor: 0}
 
 train:
-  steps: 300
-  batch_size: 512
+  steps: 100
+  batch_size: 1024
   balanced: true
-  read_every: 128
+  read_every: 256
   tune: embeddings
-  change_lr: 60
+  change_lr: 120
   max_change: 0.5
   warmup: 0.05
   precision: fp32
@@ -38,10 +40,11 @@ eval:
     - forbes:test:probe
     - newton:test:probe
     - coda+memory_colors:test:probe
-    - things_size:test
+    - things_size:test:1000
     - coda+memory_colors:test
     - piqa
     - wikitext2:3
 
 verdict:
+  primary: things_size:test:tuned
   subset: pictured

@@ -326,7 +326,7 @@ def test_the_public_things_config_runs_against_a_stand_in(hub, tmp_path):
         "data.holdout": 0.3,
         "eval.tasks": ["world_size:4"],
     }
-    overrides |= {"train.steps": 2, "train.batch_size": 4, "train.read_every": 2, "verdict.subset": "all"}
+    overrides |= {"train.steps": 2, "train.batch_size": 4, "train.read_every": 2, "verdict": {}}
     overrides |= {"model.text.name": str(tiny_model(tmp_path / "lm")), "model.vision.image_size": 56}
     overrides |= {"model.vision.name": str(tiny_vision_tower(tmp_path / "vision", width=64))}
     report = grounding.run_study("things-hub", out=tmp_path / "out", overrides=overrides)
