@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 from torch.utils.data import DataLoader
 
 import grounding
-from helpers import ONE_TASK, pairs, picture, read_rows, write_tar
+from helpers import ONE_TASK, pairs, picture, read_rows, tiny_model, write_tar
 
 EXAMPLE = Path(__file__).parents[1] / "examples/own_objective.py"
 
@@ -97,3 +97,20 @@ def test_the_api_leaves_the_callers_random_state_and_threads(tmp_path):
     grounding.train(None, out=tmp_path, overrides=ONE_TASK | {"train.threads": 3, "train.steps": 1})
     grounding.load(tmp_path).caption(grounding.dataset("world")[0][0], temperature=1)
     assert state() == before
+
+
+def test_what_is_under_the_home_folder_opens_again_and_is_named_nowhere(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    overrides = ONE_TASK | {"losses": {f"{shutil.copy(EXAMPLE, tmp_path / 'mine.py')}:PredictColor": 1}}
+    overrides |= {
+        "model.text": {"name": str(tiny_model(tmp_path / "lm"))},
+        "train.lr": None,
+        "train.embedding_lr": None,
+    }
+    for _ in range(2):
+        grounding.train(None, out=tmp_path / "run", overrides=overrides | {"train.steps": 1})
+    (tmp_path / "a.jpg").write_bytes(picture())
+    grounding.index(tmp_path / "run", tmp_path / "a.jpg", out=tmp_path / "index")
+    assert len(grounding.search(tmp_path / "index", "red")["results"]) == 1
+    records = [path for path in tmp_path.glob("*/**/*") if path.suffix in (".json", ".yaml")]
+    assert len(records) > 5 and not [path for path in records if str(tmp_path) in path.read_text()]

@@ -17,7 +17,7 @@ import grounding
 from grounding.data.image_cache import ImageCache
 from grounding.distributed import join
 from grounding.training.loop import Trainer
-from helpers import COLOR, DROPOUT, ONE_TASK, SAY, as_options, pairs, read_rows, stored, write_tar
+from helpers import COLOR, DROPOUT, ONE_TASK, SAY, as_options, pairs, read_rows, stored, tiny_model, write_tar
 from test_gradients import SIGLIP, gradients, uneven_data
 
 METHODS = ("ddp", "fsdp")
@@ -42,6 +42,13 @@ def torchrun(*arguments):
     return result.stdout
 
 
+def tuning(folder):
+    """A frozen LM, with adapters and a change to its embeddings that reaches its limit."""
+    overrides = json.loads((folder / "overrides.json").read_text()) | {"model.text": {"name": str(folder / "lm")}}
+    overrides |= {"train.tune": ["embeddings", "adapters"], "train.embedding_lr": None, "train.change_lr": 100}
+    return overrides | {"train.steps": 3, "model.word_projection.direct": True, "data.train": str(folder / "one shard")}
+
+
 def each_rank(folder):
     ranks, overrides = join("cpu")[0], json.loads((folder / "overrides.json").read_text())
     for method in METHODS:
@@ -51,6 +58,7 @@ def each_rank(folder):
                 save_file(found, folder / f"{method}-{case}.safetensors")
         grounding.train(None, out=folder / f"{method}-whole", overrides=settings | RUN)
         grounding.train(None, out=folder / f"{method}-said", overrides=SAYING | {"train.parallel": method})
+        grounding.train(None, out=folder / f"{method}-tuned", overrides=tuning(folder) | {"train.parallel": method})
 
         def stopping(trainer, step, take_step=Trainer.take_step):
             if trainer.progress.step == 2 and ranks.rank == 1:
@@ -85,6 +93,7 @@ def done(tmp_path_factory):
     for layout, sizes in LAYOUTS.items():
         for number, size in enumerate(sizes):
             write_tar(folder / layout / f"{number}.tar", pairs(range(sum(sizes[:number]), sum(sizes[:number]) + size)))
+    tiny_model(folder / "lm")
     torchrun(__file__, folder)
     return folder, overrides
 
@@ -122,6 +131,13 @@ def test_two_ranks_say_as_one_does(done):
         [row["say"] for row in read_rows(done[0] / f"{name}-said/metrics.jsonl")[7:]] for name in ("alone", *METHODS)
     )
     assert len(alone) == 4 and others == 2 * [pytest.approx(alone, rel=1e-3)]
+
+
+def test_two_ranks_tune_a_frozen_lm_as_one_does(done):
+    grounding.train(None, out=done[0] / "alone-tuned", overrides=tuning(done[0]))
+    alone, *others = (load_file(done[0] / f"{name}-tuned/model/changes.safetensors") for name in ("alone", *METHODS))
+    assert alone["transformer.wte.change.weight"].any()
+    torch.testing.assert_close(others, [alone, alone], atol=2e-3, rtol=0)
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)

@@ -15,6 +15,7 @@ from grounding.model.stored import load_run_lm
 from grounding.training.loop import Trainer
 from grounding_encoders import tuning
 from grounding_encoders.colors import color_histogram
+from grounding_encoders.hardware import FusedLinear, remove_fused_kernels, use_onednn
 from grounding_encoders.text import load_language_model
 from grounding_encoders.tokenization import load_tokenizer
 from helpers import ONE_TASK, picture, read_rows, stored, tiny_model, tiny_vision_tower, write_tar
@@ -201,3 +202,31 @@ def test_the_color_histogram_favors_the_center():
     pixels[:, 8:32, 8:32, 0] = 255  # 36% of the area
     shares = color_histogram(pixels)[0].square()
     assert shares.sum().item() == pytest.approx(1) and shares[48] > 0.7 and shares.nonzero()[:, 0].tolist() == [0, 48]
+
+
+def test_fused_frozen_layers_change_no_gradient(pretrained):
+    def gradients(narrowest):
+        trainer = trainer_for(pretrained | {"train.tune": ["embeddings", "adapters"], "train.precision": "fp32"})
+        torch.manual_seed(0)
+        for parameter in trainer.run.text_parameters:
+            parameter.data += 0.05 * torch.randn_like(parameter)
+        remove_fused_kernels(trainer.model)
+        frozen = [each for each in trainer.model.text.modules() if not any(p.requires_grad for p in each.parameters())]
+        use_onednn(frozen, narrowest)
+        assert isinstance(trainer.model.text.lm_head.forward, FusedLinear) == (narrowest == 1)
+        trainer.accumulator.backpropagate(trainer.loader.step(0), trainer.weighted_objectives)
+        return [parameter.grad for parameter in trainer.run.text_parameters]
+
+    if not torch.backends.mkldnn.is_available():
+        pytest.skip("needs oneDNN")
+    torch.testing.assert_close(gradients(1), gradients(10**6), atol=1e-4, rtol=1e-3)
+
+
+def test_a_token_that_is_common_in_plain_text_stays(pretrained, tmp_path):
+    (tmp_path / "corpus.txt").write_text("the apple apple apple\n" * 20)
+    rare, common = (
+        prepare(grounding.load_config(overrides=pretrained | {"data.text.path": path})).words.moving
+        for path in (None, str(tmp_path / "corpus.txt"))
+    )
+    apple = load_tokenizer(pretrained["model.text"]["name"]).encode(" apple", add_special_tokens=False)
+    assert set(rare) - set(common) == set(apple)

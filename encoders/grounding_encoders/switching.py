@@ -47,11 +47,11 @@ def _head_mixer(lm: Any, layer: int) -> nn.Module:
 def with_input_embeddings(lm: Any, lender: Any, tokens: Sequence[int] | None = None) -> Switch:
     """Of these tokens, or of all. The output layer stays, even if it is tied to them."""
 
-    def lend(_: nn.Module, arguments: tuple[Tensor, ...], own: Tensor) -> Tensor:
+    def lend(_: nn.Module, arguments: tuple[Tensor, ...], vectors: Tensor) -> Tensor:
         lent = lender.get_input_embeddings()(*arguments)
         if tokens is None:
             return lent
-        return torch.where(torch.isin(arguments[0], arguments[0].new_tensor(tokens)).unsqueeze(-1), lent, own)
+        return torch.where(torch.isin(arguments[0], arguments[0].new_tensor(tokens)).unsqueeze(-1), lent, vectors)
 
     return lm.get_input_embeddings().register_forward_hook(lend)
 

@@ -44,10 +44,10 @@ def retrieval_report(images: np.ndarray, texts: np.ndarray, image_of_text: np.nd
     standings = _standings(images, texts, image_of_text)
     clusters = {"text_to_image": image_of_text, "image_to_text": np.arange(len(images))}
     return {
-        **{way: own.recall() | {"median_rank": own.median_rank()} for way, own in standings.items()},
+        **{way: standing.recall() | {"median_rank": standing.median_rank()} for way, standing in standings.items()},
         "intervals": {
-            way: {f"r{rank}": share_interval(own.hits(rank), clusters[way]) for rank in RANKS}
-            for way, own in standings.items()
+            way: {f"r{rank}": share_interval(standing.hits(rank), clusters[way]) for rank in RANKS}
+            for way, standing in standings.items()
         },
         "images": len(images),
         "captions": len(texts),

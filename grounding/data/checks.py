@@ -15,6 +15,7 @@ from grounding.objectives import objective_class
 from grounding_datasets.common.errors import GroundingError, UsageError
 from grounding_datasets.common.files import digest, expand_variables
 from grounding_datasets.common.logs import log
+from grounding_datasets.common.secrets import without_secrets
 from grounding_encoders.hub import weights_digest
 from grounding_encoders.text import ENCODER_DECODER, MASKED, context_window, family_of, routers_of
 from grounding_encoders.tokenization import load_tokenizer
@@ -55,7 +56,7 @@ def check_objectives(config: Config) -> dict[str, str | None]:
     for name in sorted(names - OBJECTIVES.keys()):
         functions = [member for member in vars(objective_class(name)).values() if inspect.isfunction(member)]
         sources = [inspect.getsource(each) for each in functions if Path(each.__code__.co_filename).is_file()]
-        digests[f"objective {name}"] = digest(sources)
+        digests[f"objective {without_secrets(name)}"] = digest(sources)
     return digests
 
 

@@ -121,7 +121,7 @@ def nearest(embeddings: np.ndarray, query: np.ndarray, top: int, left_out: list[
 
 
 def _stored_model(folder: Path) -> str:
-    name = read_record(folder)["model"]
+    name = os.path.expanduser(read_record(folder)["model"])  # A record writes the home folder as ~.
     if os.path.isabs(name) and not os.path.isdir(name):
         raise GroundingError(f"{folder} was made with {name}, which is not there now. Give its new place with --model.")
     return name

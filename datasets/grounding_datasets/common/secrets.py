@@ -23,7 +23,7 @@ def without_secrets(text: str) -> str:
 def without_secrets_in(value: Any) -> Any:
     """A copy of a JSON-like value with `without_secrets` applied to each string."""
     if isinstance(value, dict):
-        return {key: without_secrets_in(inner) for key, inner in value.items()}
+        return {without_secrets_in(key): without_secrets_in(inner) for key, inner in value.items()}
     if isinstance(value, list | tuple):
         return [without_secrets_in(inner) for inner in value]
     return without_secrets(value) if isinstance(value, str) else value
