@@ -85,10 +85,8 @@ def with_few_photos(count: int, work: Path) -> list[dict[str, str]]:
 
 def variants(work: Path) -> dict[str, dict]:
     return {
-        "all losses": {},
         "contrastive alone": {"losses.blind": 0, "losses.caption": 0},
         "caption and blind alone": {"losses.contrastive": 0},
-        "no color histogram": {"model.vision.colors": False},
         "1 photo of each kind": {"data.train": with_few_photos(1, work), "data.holdout": 0},
         "3 photos of each kind": {"data.train": with_few_photos(3, work), "data.holdout": 0},
         "a vision tower from scratch": {"model.vision": SCRATCH, "train.vision_lr": 2e-3},

@@ -43,7 +43,7 @@ say:
         - Typical {nouns} were
 
 eval:
-  tasks: ["coda+memory_colors:test", piqa, "prost:400", "wikitext2:3"]
+  tasks: ["coda+memory_colors:test", "piqa:600", "prost:400", "wikitext2:3"]
 
 verdict:
   subset: pictured

@@ -1,6 +1,5 @@
 """One run from start to finish: train, save, measure. Called again, it goes on from where it stopped."""
 
-import gc
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import asdict
@@ -39,6 +38,7 @@ from grounding.training.stages import all_losses
 from grounding.training.validation import Validator
 from grounding_datasets.common.errors import GroundingError
 from grounding_datasets.common.files import read_json, remove_unfinished, write_json
+from grounding_datasets.common.process import release_freed_memory
 from grounding_encoders.hardware import (
     choose_device,
     cpu_threads,
@@ -68,18 +68,20 @@ def execute_run(
             claim(folder, config, {key: prepared.record[key] for key in ("digests", "data", "vision", "versions")})
             remove_unfinished(folder)
         if not ranks.all_max(ranks.is_main and (folder / MODEL).exists()):
+            release_freed_memory()
             if teacher := config.for_teacher():
                 execute_run(teacher, prepared, folder / TEACHER, ranks, device)
                 ranks.barrier()  # All read what the main rank saved.
             with _memory_errors_explained():
                 _train_and_save(config, prepared, folder, ranks, choose_device(device))
-            gc.collect()  # Hooks tie a model into cycles, which would hold its memory through the next runs.
+            release_freed_memory()
         if not ranks.is_main:
             return
         (folder / CHECKPOINT).unlink(missing_ok=True)
         if not is_finished(folder):
             # From the saved files, so that a failure costs no training, and the figures are of the model users get.
             _measure_on_images(config, prepared, folder, choose_device(device))
+            release_freed_memory()
             model = OpenModel(folder, device)
             with isolated_from_caller():
                 graded = list(score_tasks(model, prepared.tasks, config.seed, config.eval.readouts))

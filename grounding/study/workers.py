@@ -14,6 +14,7 @@ from grounding.run_folder import Taken, is_finished
 from grounding.study.run import execute_run
 from grounding.training.stopping import STOP_SIGNALS, deferred_stop, stop
 from grounding_datasets.common.logs import log, log_to_stderr
+from grounding_datasets.common.process import release_freed_memory
 from grounding_datasets.common.progress import bar, core_count, in_processes
 from grounding_encoders.hardware import choose_device
 
@@ -38,6 +39,7 @@ def make_runs(runs: list[Run], prepared: Prepared, ranks: Distributed, device: s
     log.info("Runs to make: %d; finished already: %d", len(missing), len(runs) - len(missing))
     devices = worker_devices(runs[0][0])[: len(missing)] if ranks.world_size == 1 else []
     if len(devices) > 1:
+        release_freed_memory()
         jobs = [(missing, prepared, name, max(1, core_count() // len(devices)), log.level) for name in devices]
         with deferred_stop(_stop_workers) as request:
             try:

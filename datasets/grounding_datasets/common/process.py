@@ -20,3 +20,10 @@ def keep_freed_memory() -> None:
         libc, trim_threshold, mmap_max = ctypes.CDLL(None), -1, -4
         libc.mallopt(mmap_max, 0)
         libc.mallopt(trim_threshold, 2**31 - 1)
+
+
+def release_freed_memory() -> None:
+    """Give back what one phase of the work has freed, so that the next does not pile up on it."""
+    gc.collect()  # Hooks tie a model into cycles.
+    if _is_ours and platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
