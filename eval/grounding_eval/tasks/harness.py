@@ -69,7 +69,7 @@ class HarnessTask:
 def load_harness_tasks(name: str, shots: int, seed: int) -> list[Task]:
     """One task, or each task of a group or tag."""
     if not find_spec("lm_eval"):
-        raise UsageError(f"{name} needs lm-evaluation-harness. Install it with: pip install 'grounding[lm_eval]'")
+        raise UsageError(f"{name} needs lm-evaluation-harness. Install it with: pip install '.[lm_eval]'")
     path = Path(expand_variables(name)).absolute() if name.endswith(SUFFIXES) else None
     if path and not path.is_file():
         raise UsageError(f"There is no task file {path}.")
