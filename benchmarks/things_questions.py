@@ -109,7 +109,8 @@ def main() -> None:
     for name, changes in variants(work).items():
         if arguments.only and not any(word in name for word in arguments.only):
             continue
-        settings = {"eval.tasks": TASKS, "verdict.primary": None, "train.precision": "auto"} | changes
+        settings = {"arms": ["grounded"], "eval.tasks": TASKS, "verdict.primary": None, "train.precision": "auto"}
+        settings |= changes
         folder = work / "".join(letter if letter.isalnum() else "-" for letter in name)
         base = work / ("base-smollm2" if name.startswith("Smol") else "base")
         untouched = {
