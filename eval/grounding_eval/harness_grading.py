@@ -12,7 +12,7 @@ import torch
 from grounding_datasets.common.errors import GroundingError
 from grounding_datasets.common.progress import bar, chunks
 from grounding_eval.questions import Score, Task
-from grounding_eval.tasks.harness import HARNESS_SEED, calling_harness
+from grounding_eval.tasks.harness import HARNESS_SEED, Source, calling_harness
 
 BATCH_SIZE, GENERATIONS_AT_ONCE = 16, 256
 
@@ -28,7 +28,7 @@ class Answer:
 def answer(task: Task, scorer: Any) -> tuple[list[Answer], Callable[[str, list[Answer]], float]]:
     """Each question's answer, and a function that gives the harness's figure for a metric and some answers."""
     assert task.harness
-    source = task.harness.source
+    source: Source = task.harness.source
     built = source.built.get(task.harness.member)
     if not built or any(built.questions.get(question.item) != question for question in task.questions):
         raise GroundingError(f"{task.name} has changed since it was loaded. Restore {source.spec} and its data.")

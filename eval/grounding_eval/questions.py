@@ -3,14 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
 
 from grounding_datasets.common.files import digest
-
-if TYPE_CHECKING:
-    from grounding_eval.tasks.harness import HarnessTask
 
 Request = tuple[str, str]  # context, continuation
 BLANK, SEPARATOR = "[MASK]", "[SEP]"  # A context may mark where its choice goes, and then where BERT's segments meet.
@@ -93,6 +90,14 @@ Kind = Literal["choice", "pairs", "greedy", "perplexity", "similarity", "generat
 
 
 @dataclass(frozen=True)
+class HarnessTask:
+    source: Any  # the loader's `Source`, which builds the harness's own task
+    member: str
+    new_tokens: int  # the most that the model writes for one request; 0 if it only scores
+    labeled: bool  # whether each question's `label` is its one right choice
+
+
+@dataclass(frozen=True)
 class Task:
     name: str
     questions: list[Question]
@@ -102,7 +107,7 @@ class Task:
     whole_items: int | None = None  # the size of the whole task, if this is a part of it
     readout: str | None = None  # probe or tuned; None asks the model as it is
     folds: int = 1  # more than one where `train` and the questions come from the same objects
-    harness: "HarnessTask | None" = None  # lm-evaluation-harness words the requests and marks the answers
+    harness: HarnessTask | None = None  # lm-evaluation-harness words the requests and marks the answers
 
     @property
     def items(self) -> list[str]:

@@ -17,7 +17,7 @@ import numpy as np
 
 from grounding_datasets.common.errors import GroundingError, UsageError, reason, suggestion
 from grounding_datasets.common.files import digest, expand_variables
-from grounding_eval.questions import Kind, Question, Task
+from grounding_eval.questions import HarnessTask, Kind, Question, Task
 
 PREFIX, SUFFIXES = "lm_eval/", (".yaml", ".yml")
 HARNESS_SEED = 1234  # its default, so that our seed 0 draws the examples that it draws
@@ -56,14 +56,6 @@ class Source:
         with calling_harness(f"load {self.spec}", self.seed):
             tasks = _their_tasks(self.spec)
             return {name: _build(task, self.shots, self.seed) for name, task in tasks.items()}
-
-
-@dataclass(frozen=True)
-class HarnessTask:
-    source: Source
-    member: str
-    new_tokens: int  # the most that the model writes for one request; 0 if it only scores
-    labeled: bool  # whether each question's `label` is its one right choice
 
 
 def load_harness_tasks(name: str, shots: int, seed: int) -> list[Task]:
