@@ -7,7 +7,7 @@ demo: .venv/installed
 	$(BIN)/grounding run --out out/demo
 
 test: .venv/installed-dev
-	$(BIN)/pytest
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 
 # With the oldest releases that pyproject.toml allows. It needs uv.
 test-oldest:
